@@ -1,0 +1,70 @@
+# make train_moe    the trainer
+# make test         its tests
+# make lint         the formatters, linters and type checker
+#
+# OPENMP=0 builds without threads. ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3.
+# BIN=folder puts the programs, and what is generated for them, there. This file keeps to what GNU make 3.81 has.
+
+CFLAGS ?= -O3 -g
+BIN ?= .
+GENERATED := $(if $(filter .,$(BIN)),build,$(BIN))
+
+# Prints the flags if a program builds with them. $(1) is the flags, $(2) a header, and $(3) an expression from it.
+HASH := \#
+links = $(shell dir=$$(mktemp -d) && printf '$(HASH)include <$(2)>\nint main(void) { return $(3); }\n' > $$dir/probe.c && \
+          $(CC) $$dir/probe.c $(1) -o $$dir/probe > /dev/null 2>&1 && echo '$(1)'; rm -rf $$dir)
+
+ifeq ($(origin ARCH),undefined)
+ARCH := $(or $(call links,-march=native,stdio.h,0),$(call links,-mcpu=native,stdio.h,0))
+endif
+
+# Apple's clang has OpenMP in its front end only, and the library comes from Homebrew.
+openmp = $(call links,$(1),omp.h,omp_get_max_threads() + _OPENMP)
+libomp = $(if $(wildcard $(1)/include/omp.h),$(call openmp,-Xpreprocessor -fopenmp -I$(1)/include -L$(1)/lib -lomp))
+ifneq ($(OPENMP),0)
+OPENMP_FLAGS := $(or $(call openmp,-fopenmp),$(call libomp,$(shell brew --prefix libomp 2> /dev/null)),\
+                     $(call libomp,/opt/homebrew/opt/libomp),$(call libomp,/usr/local/opt/libomp))
+endif
+
+# The kernels ask for each fused multiply-add by name. Letting the compiler add more would make the bits depend on it.
+LANGUAGE := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -ffp-contract=off -fno-math-errno -I$(GENERATED)
+WARNINGS := -Wall -Wextra -Wno-missing-field-initializers
+NO_OPENMP := -fopenmp-simd -Wno-unknown-pragmas
+COMPILE := $(CC) $(LANGUAGE) $(WARNINGS) $(ARCH) $(CPPFLAGS) $(CFLAGS)
+LIBRARIES := $(or $(OPENMP_FLAGS),$(NO_OPENMP)) $(LDFLAGS) -lm
+
+SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
+TESTS := test_moe.c $(wildcard dev/tests/*.h)
+
+.PHONY: all test lint clean FORCE
+.DELETE_ON_ERROR:
+all: $(BIN)/train_moe
+
+$(BIN)/train_moe $(BIN)/test_moe: $(BIN)/%: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
+	$(COMPILE) $< -o $@ $(LIBRARIES)
+$(BIN)/test_moe: $(TESTS)
+
+# The text that ./train_moe learns when it is given none.
+$(GENERATED)/own_source.inc: $(SOURCES)
+	@mkdir -p $(GENERATED)
+	@cat $(SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
+
+# Changes when the command does, so that a changed variable rebuilds.
+$(GENERATED)/command: FORCE
+	@mkdir -p $(GENERATED)
+	@echo '$(COMPILE) $(LIBRARIES)' | cmp -s - $@ || echo '$(COMPILE) $(LIBRARIES)' > $@
+
+# RUNNER is an emulator, for programs that were built for another machine.
+test: $(BIN)/train_moe $(BIN)/test_moe
+	RUNNER='$(RUNNER)' $(RUNNER) $(BIN)/test_moe
+
+lint: $(GENERATED)/own_source.inc
+	clang-format --dry-run --Werror $(SOURCES) $(TESTS)
+	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp
+	shellcheck .ci/run $(wildcard dev/*.sh)
+	ruff check dev
+	ruff format --check dev
+	mypy --strict $(wildcard dev/*.py)
+
+clean:
+	rm -rf build train_moe test_moe *.dSYM

@@ -1,0 +1,84 @@
+// What the training loop asks of a model, whichever device it lives on: a few whole phases.
+#pragma once
+#include "tensors.h"
+
+// All that decides a model's memory and objective.
+typedef struct {
+    Config config;
+    Tensors tensors;
+    size_t micro_batch, seq_len; // the largest batch that it will see
+    bool train, recompute;
+    double aux_loss, z_loss; // their weights in the objective
+} Plan;
+
+typedef struct {
+    const int *inputs, *targets; // (B, T)
+    size_t B, T;
+    float weight; // of each token in the objective: 1 over the tokens of the whole step. 0 if no backward follows.
+} Batch;
+
+// Sums over tokens, so that micro-batches add up. The router's losses are means over the MoE layers.
+typedef struct {
+    double loss, aux_loss, z_loss;
+    size_t *load; // (MoE layers, E) how often each expert was chosen
+} Totals;
+
+typedef struct {
+    size_t step; // from 1
+    double lr, beta1, beta2, eps, weight_decay;
+    double clip_scale; // multiplies the gradient first
+} Update;
+
+typedef enum { WEIGHTS, GRADIENTS, ADAM_M, ADAM_V, NUM_STATES } State;
+
+typedef enum { FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_ACTIVATIONS, FOR_SCRATCH, NUM_USES } Use;
+static const char *const use_names[NUM_USES] = {"weights", "gradients", "optimizer", "activations", "scratch"};
+typedef struct {
+    size_t bytes[NUM_USES], total;
+} Memory;
+
+// Elements of a tensor, counted as in the whole model.
+typedef struct {
+    size_t first, count;
+} Slice;
+
+typedef struct {
+    Memory (*measure)(const Plan *plan);                       // what create would allocate
+    void *(*create)(const Plan *plan);                         // with every state at 0
+    void (*forward)(void *model, Batch batch, Totals *totals); // adds to the totals
+    void (*backward)(void *model, Batch batch);                // adds to the gradients
+    double (*gradient_norm)(void *model);                      // once, after a step's last backward
+    void (*update)(void *model, Update update);                // AdamW; leaves the gradients at 0
+    void (*predict)(void *model, Batch batch, float *logits);  // (V) after the batch's last token
+    void (*read)(void *model, State state, const Tensor *t, Slice slice, float *out);
+    void (*write)(void *model, State state, const Tensor *t, Slice slice, const float *values);
+    void (*destroy)(void *model);
+} Backend;
+
+// A model, as the loop and checkpoints see it.
+typedef struct {
+    const Backend *backend;
+    const Plan *plan;
+    void *model;
+} Device;
+
+enum { SLICE_LIMIT = 1 << 20 }; // elements that pass through the host at a time
+
+// The first SLICE_LIMIT elements of `rest`, which loses them.
+static inline Slice take_slice(Slice *rest) {
+    Slice taken = {rest->first, min_size(rest->count, SLICE_LIMIT)};
+    rest->first += taken.count;
+    rest->count -= taken.count;
+    return taken;
+}
+
+static inline void initialize_weights(Device d, uint64_t seed) {
+    float *values = (float *)allocate(SLICE_LIMIT, sizeof *values);
+    for (const Tensor *t = d.plan->tensors.at; t < d.plan->tensors.at + d.plan->tensors.count; t++)
+        for (Slice rest = {0, t->size}; rest.count;) {
+            Slice slice = take_slice(&rest);
+            initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
+            d.backend->write(d.model, WEIGHTS, t, slice, values);
+        }
+    free(values);
+}

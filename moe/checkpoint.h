@@ -1,0 +1,248 @@
+// Checkpoints: OUT/step-000200 is a Hugging Face folder, and trainer/ in it has the rest of the run's state.
+// One is written under another name and renamed when all of it is on disk, so a step-N folder was once whole.
+#pragma once
+#include "hf_weights.h"
+#include "log.h"
+#include "options.h"
+
+enum { CHECKPOINT_FORMAT = 1 };
+#define STATE_FILE "trainer/state.json"
+#define CHECKSUM_FILE "trainer/checksums.json"
+
+// The moments are safetensors too, under names that no other loader will take for weights.
+static const char *const state_files[NUM_STATES] = {
+    [WEIGHTS] = "model.safetensors", [ADAM_M] = "trainer/adam_m.bin", [ADAM_V] = "trainer/adam_v.bin"};
+
+// What a resumed run needs, to go on through the same data.
+typedef struct {
+    size_t tokens, digest; // of all of --data; 0 if the run has not trained
+    size_t train_tokens;   // how many of them are not held out
+} DataMark;
+
+static Text checkpoint_path(const char *out, size_t step) { return text("%s/step-%06zu", out, step); }
+
+static int newest_first(const void *a, const void *b) {
+    return (*(const size_t *)a < *(const size_t *)b) - (*(const size_t *)a > *(const size_t *)b);
+}
+
+typedef struct {
+    size_t *at, count;
+} Steps;
+
+// The steps of the folders in `out` that are named step-N and then `suffix`, newest first.
+static Steps list_checkpoints(const char *out, const char *suffix) {
+    Names names = list_folder(out);
+    Steps steps = {allocate(names.count, sizeof(size_t)), 0};
+    for (size_t i = 0; i < names.count; i++) {
+        size_t step = starts_with(names.at[i], "step-") ? strtoull(names.at[i] + strlen("step-"), NULL, 10) : 0;
+        if (equal(names.at[i], text("step-%06zu%s", step, suffix).s)) steps.at[steps.count++] = step;
+    }
+    qsort(steps.at, steps.count, sizeof *steps.at, newest_first);
+    names_free(names);
+    return steps;
+}
+
+static size_t checkpoint_size(const Plan *plan) { return (plan->train ? 3 : 1) * state_file_size(plan); }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Saving
+
+static uint64_t file_checksum(const char *path) {
+    enum { PIECE = 1 << 22 };
+    File f = open_to_read(path);
+    char *piece = allocate(PIECE + 4, 1);
+    uint64_t sum = 0;
+    for (size_t offset = 0, size = file_size(&f); offset < size; offset += PIECE) {
+        size_t count = min_size(PIECE, size - offset);
+        read_at(&f, piece, count, offset);
+        memset(piece + count, 0, 4);
+        sum += checksum(piece, round_up(count, 4), offset);
+    }
+    free(piece);
+    close(f.fd);
+    return sum;
+}
+
+static Text checksum_text(uint64_t sum) { return text("%016llx", (unsigned long long)sum); }
+
+// Closes a stream from print_into, and saves what it printed.
+static void write_printed(FILE *f, Bytes *printed, const char *folder, const char *name) {
+    fclose(f);
+    write_file(text("%s/%s", folder, name).s, *printed);
+    free(printed->at);
+}
+
+static void write_settings(FILE *f, const Options *o, const Plan *plan) {
+    JsonWriter w = {f, 0};
+    json_put_string(&w, "version", VERSION);
+    json_put_count(&w, "params", plan->tensors.params);
+    json_put_count(&w, "active_params", plan->tensors.active_params);
+    json_put_count(&w, "flops_per_token", flops_per_token(&plan->config, plan->seq_len));
+    options_write(&w, o);
+    json_end(&w);
+}
+
+// It has its own copy of the config, so that editing config.json for another tool does not damage the checkpoint.
+static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, const Tokenizer *tokenizer, Progress p,
+                                DataMark data) {
+    JsonWriter w = {f, 0};
+    json_put_count(&w, "format", CHECKPOINT_FORMAT);
+    json_put_count(&w, "step", p.step);
+    json_put_count(&w, "tokens", p.tokens);
+    json_put_count(&w, "position", p.position);
+    json_put_real(&w, "elapsed_s", p.elapsed);
+    json_put_count(&w, "data_tokens", data.tokens);
+    json_put_count(&w, "data_digest", data.digest);
+    json_put_count(&w, "train_tokens", data.train_tokens);
+    write_settings(json_key(&w, "settings"), o, plan);
+    config_write(json_key(&w, "config"), &plan->config, tokenizer, o->aux_loss);
+    json_end(&w);
+}
+
+static bool is_checkpoint_file(const char *name) {
+    for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
+        if (equal(name, tokenizer_files[i])) return true;
+    return equal(name, "config.json") || equal(name, state_files[WEIGHTS]) || ends_with(name, ".partial");
+}
+
+// Removes only what we write, so a file that someone put into the folder stays, and the folder with it.
+static void remove_checkpoint(const char *folder) {
+    Text trainer = text("%s/trainer", folder);
+    Names outer = list_folder(folder), inner = list_folder(trainer.s);
+    for (size_t i = 0; i < outer.count; i++)
+        if (is_checkpoint_file(outer.at[i])) unlink(text("%s/%s", folder, outer.at[i]).s);
+    for (size_t i = 0; i < inner.count; i++) unlink(text("%s/%s", trainer.s, inner.at[i]).s);
+    rmdir(trainer.s);
+    rmdir(folder);
+    names_free(outer);
+    names_free(inner);
+}
+
+// A folder that is in the way of a checkpoint is renamed, never deleted.
+static void set_aside(const char *folder) {
+    Text aside = text("%s.damaged", folder);
+    for (size_t n = 2; exists(aside.s); n++) aside = text("%s.damaged-%zu", folder, n);
+    check_write(rename(folder, aside.s) == 0, folder);
+}
+
+// `latest` is a convenience, which file systems without links go without.
+static void point_latest(const char *out, size_t step) {
+    Text link = text("%s/latest.partial", out);
+    unlink(link.s);
+    if (symlink(text("step-%06zu", step).s, link.s) == 0 && rename(link.s, text("%s/latest", out).s)) unlink(link.s);
+}
+
+static void prune_checkpoints(const char *out, size_t keep) {
+    Steps steps = list_checkpoints(out, "");
+    for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
+        Text folder = checkpoint_path(out, steps.at[i]);
+        if (is_folder(text("%s/trainer", folder.s).s) && ++kept > keep) remove_checkpoint(folder.s);
+    }
+    free(steps.at);
+}
+
+static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokenizer, Progress progress, DataMark data) {
+    Text final = checkpoint_path(o->out, progress.step), folder = text("%s.partial", final.s);
+    make_folders(text("%s/trainer", folder.s).s);
+    Bytes printed, sums;
+    JsonWriter checksums = {print_into(&sums), 0};
+    for (State s = WEIGHTS; s < (d.plan->train ? NUM_STATES : GRADIENTS); s++)
+        if (state_files[s])
+            json_put_string(&checksums, state_files[s],
+                            checksum_text(write_state(d, s, text("%s/%s", folder.s, state_files[s]).s)).s);
+
+    FILE *f = print_into(&printed);
+    config_write(f, &d.plan->config, tokenizer, o->aux_loss);
+    write_printed(f, &printed, folder.s, "config.json");
+    for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
+        if (tokenizer->files[i].at) write_file(text("%s/%s", folder.s, tokenizer_files[i]).s, tokenizer->files[i]);
+    f = print_into(&printed);
+    write_trainer_state(f, d.plan, o, tokenizer, progress, data);
+    write_printed(f, &printed, folder.s, STATE_FILE);
+    json_put_string(&checksums, STATE_FILE, checksum_text(file_checksum(text("%s/" STATE_FILE, folder.s).s)).s);
+    json_end(&checksums);
+    write_printed(checksums.f, &sums, folder.s, CHECKSUM_FILE);
+
+    sync_folder(text("%s/trainer", folder.s).s);
+    sync_folder(folder.s);
+    if (exists(final.s)) set_aside(final.s);
+    check_write(rename(folder.s, final.s) == 0, final.s);
+    point_latest(o->out, progress.step);
+    sync_folder(o->out);
+    prune_checkpoints(o->out, o->keep);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Loading
+
+// What is wrong with a checkpoint, or "" if it is whole.
+static Text find_damage(const char *folder) {
+    Text path = text("%s/" CHECKSUM_FILE, folder), damage = {""};
+    if (!exists(path.s)) return text(CHECKSUM_FILE " is missing");
+    Bytes source = read_file(path.s);
+    Json *sums = json_try_parse(source, &damage);
+    if (!json_get(sums, STATE_FILE)) damage = text(CHECKSUM_FILE " is damaged");
+    for (const Json *file = sums ? sums->first : NULL; file && !*damage.s; file = file->next) {
+        path = text("%s/%.200s", folder, file->key);
+        if (!exists(path.s)) damage = text("%.200s is missing", file->key);
+        else if (!equal(checksum_text(file_checksum(path.s)).s, json_text(file)))
+            damage = text("%.200s does not match its checksum", file->key);
+    }
+    json_free(sums);
+    free(source.at);
+    return damage;
+}
+
+// The step of the newest whole checkpoint in `out`, or SIZE_MAX if it has no checkpoints. Damaged ones are named.
+static size_t newest_whole_checkpoint(const char *out, FILE *notes) {
+    Steps steps = list_checkpoints(out, "");
+    size_t found = SIZE_MAX;
+    Text first_damage = {""};
+    for (size_t i = 0; i < steps.count && found == SIZE_MAX; i++) {
+        Text folder = checkpoint_path(out, steps.at[i]), damage = find_damage(folder.s);
+        if (!*damage.s) found = steps.at[i];
+        else fprintf(notes, "skipped     %s: %s\n", folder.s, damage.s);
+        if (i == 0) first_damage = text("in %s, %s", folder.s, damage.s);
+    }
+    if (steps.count && found == SIZE_MAX)
+        die("%s has no whole checkpoint: %s; restore it from a copy, or start afresh in another --out", out,
+            first_damage.s);
+    free(steps.at);
+    return found;
+}
+
+// Clears the way for a run that goes on from `step`: saves that never finished go, and damaged ones are set aside.
+static void clear_after(const char *out, size_t step) {
+    Steps partial = list_checkpoints(out, ".partial"), whole = list_checkpoints(out, "");
+    for (size_t i = 0; i < partial.count; i++)
+        remove_checkpoint(text("%s.partial", checkpoint_path(out, partial.at[i]).s).s);
+    for (size_t i = 0; i < whole.count && whole.at[i] > step; i++) set_aside(checkpoint_path(out, whole.at[i]).s);
+    if (whole.count) point_latest(out, step);
+    free(partial.at);
+    free(whole.at);
+}
+
+static size_t state_count(const Json *state, const char *key, const char *path) {
+    size_t count = json_count(json_get(state, key));
+    if (count == SIZE_MAX) die("%s has no count for \"%s\"; restore it from a copy", path, key);
+    return count;
+}
+
+// Returns the whole file, for its "settings" and "config".
+static Json *read_trainer_state(Progress *p, DataMark *data, const char *path) {
+    Json *state = json_read(path);
+    size_t format = state_count(state, "format", path);
+    if (format > CHECKPOINT_FORMAT)
+        die("%s has format %zu, and this train_moe reads up to %d; update it", path, format, CHECKPOINT_FORMAT);
+    const Json *elapsed = json_get(state, "elapsed_s");
+    *p = (Progress){state_count(state, "step", path), state_count(state, "tokens", path),
+                    state_count(state, "position", path), elapsed ? elapsed->number : 0};
+    *data = (DataMark){state_count(state, "data_tokens", path), state_count(state, "data_digest", path),
+                       state_count(state, "train_tokens", path)};
+    return state;
+}
+
+static void checkpoint_load(Device d, const ModelType *type, const char *folder, bool with_moments) {
+    for (State s = WEIGHTS; s < (with_moments ? NUM_STATES : GRADIENTS); s++)
+        if (state_files[s]) read_state(d, s, type, text("%s/%s", folder, state_files[s]).s);
+}

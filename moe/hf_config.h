@@ -1,0 +1,245 @@
+// config.json, as transformers reads and writes it. What we could not compute exactly is refused by its key.
+#pragma once
+#include "../tokenizer/bytes.h"
+#include "config.h"
+
+// A model_type, with the values that transformers assumes when a key is absent.
+typedef struct {
+    const char *name, *architecture;
+    Family family;
+    const char *experts_key, *expert_dim_key; // NULL in a dense model
+    double theta, eps;
+    size_t kv_heads; // 0 for as many as query heads
+} ModelType;
+
+// A family is saved as its first type here.
+static const ModelType model_types[] = {
+    {"qwen3_moe", "Qwen3MoeForCausalLM", QWEN3_MOE, "num_experts", "moe_intermediate_size", 1e4, 1e-6, 4},
+    {"qwen3", "Qwen3ForCausalLM", QWEN3_MOE, NULL, NULL, 1e4, 1e-6, 32},
+    {"mixtral", "MixtralForCausalLM", MIXTRAL, "num_local_experts", "intermediate_size", 1e6, 1e-5, 8},
+    {"llama", "LlamaForCausalLM", MIXTRAL, NULL, NULL, 1e4, 1e-6, 0},
+    {"olmoe", "OlmoeForCausalLM", OLMOE, "num_experts", "intermediate_size", 1e4, 1e-5, 0},
+    {"qwen2_moe", "Qwen2MoeForCausalLM", DEEPSEEK_MOE, "num_experts", "moe_intermediate_size", 1e4, 1e-6, 16},
+    {"deepseek", "DeepseekForCausalLM", DEEPSEEK_MOE, "n_routed_experts", "moe_intermediate_size", 1e4, 1e-6, 32},
+    {"glm4_moe", "Glm4MoeForCausalLM", GLM4_MOE, "n_routed_experts", "moe_intermediate_size", 1e4, 1e-5, 8},
+};
+
+static const ModelType *saved_type(const Config *c) {
+    const ModelType *type = model_types;
+    while (type->family != c->family || !type->experts_key != !c->experts) type++;
+    return type;
+}
+
+static bool is_type(const ModelType *type, const char *name) { return equal(type->name, name); }
+static bool lists_dense_layers(const ModelType *type) {
+    return is_type(type, "qwen3_moe") || is_type(type, "qwen2_moe");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Reading
+
+typedef struct {
+    const Json *json;
+    const char *path;
+} ConfigFile;
+
+#define REQUIRED SIZE_MAX
+
+static size_t config_count(ConfigFile f, const char *key, size_t otherwise) {
+    const Json *value = json_get(f.json, key);
+    if (!value && otherwise == REQUIRED) die("%s has no \"%s\"; add it", f.path, key);
+    if (value && json_count(value) > INT32_MAX)
+        die("%s: \"%s\" must be a whole number below 2^31; mend it", f.path, key);
+    return value ? json_count(value) : otherwise;
+}
+
+static size_t config_size(ConfigFile f, const char *key, size_t otherwise) {
+    size_t size = config_count(f, key, otherwise);
+    if (!size) die("%s: \"%s\" is 0; give a size", f.path, key);
+    return size;
+}
+
+static double config_number(ConfigFile f, const char *key, double otherwise) {
+    const Json *value = json_get(f.json, key);
+    if (value &&
+        ((value->type != JSON_NUMBER && value->type != JSON_BOOL) || !isfinite(value->number) || value->number < 0))
+        die("%s: \"%s\" must be true, false or a number that is not negative, without quotes; mend it", f.path, key);
+    return value ? value->number : otherwise;
+}
+
+static void refuse_key(ConfigFile f, const char *key, const char *what) {
+    die("%s: \"%s\" asks for %s, which train_moe does not compute; use a model without it", f.path, key, what);
+}
+
+static void refuse_other_mathematics(ConfigFile f, const ModelType *type) {
+    static const struct {
+        const char *key;
+        double ours;
+        const char *what;
+    } fixed[] = {
+        {"attention_bias", 0, "biases in attention"},
+        {"mlp_bias", 0, "biases in the MLP"},
+        {"use_sliding_window", 0, "a sliding window"},
+        {"clip_qkv", 0, "clipping of q, k and v"},
+        {"router_jitter_noise", 0, "noise in the router"},
+        {"attention_dropout", 0, "dropout"},
+        {"n_group", 1, "routing in groups"},
+        {"topk_group", 1, "routing in groups"},
+        {"decoder_sparse_step", 1, "dense layers between MoE layers"},
+        {"moe_layer_freq", 1, "dense layers between MoE layers"},
+    };
+    for (size_t i = 0; i < LENGTH(fixed); i++)
+        if (config_number(f, fixed[i].key, fixed[i].ours) != fixed[i].ours) refuse_key(f, fixed[i].key, fixed[i].what);
+    if (is_type(type, "mixtral") && json_get(f.json, "sliding_window"))
+        refuse_key(f, "sliding_window", "a sliding window");
+    if (json_get(f.json, "quantization_config")) refuse_key(f, "quantization_config", "quantised weights");
+    const Json *activation = json_get(f.json, "hidden_act"), *scores = json_get(f.json, "scoring_func");
+    if (activation && !equal(json_text(activation), "silu") && !equal(json_text(activation), "swish"))
+        refuse_key(f, "hidden_act", "an activation other than SiLU");
+    if (scores && !equal(json_text(scores), families[type->family].sigmoid ? "sigmoid" : "softmax"))
+        refuse_key(f, "scoring_func", "other router scores");
+}
+
+// transformers 4 keeps RoPE's settings at the top, and 5 in "rope_parameters", which wins.
+static double read_rope_theta(ConfigFile f, const ModelType *type) {
+    double theta = config_number(f, "rope_theta", type->theta);
+    double part = config_number(f, "partial_rotary_factor", type->family == GLM4_MOE ? 0.5 : 1);
+    static const char *const keys[] = {"rope_scaling", "rope_parameters"};
+    for (size_t i = 0; i < LENGTH(keys); i++) {
+        ConfigFile nested = {json_get(f.json, keys[i]), f.path};
+        const Json *kind = json_get(nested.json, json_get(nested.json, "rope_type") ? "rope_type" : "type");
+        if (kind && !equal(json_text(kind), "default")) refuse_key(f, keys[i], "scaled RoPE");
+        theta = config_number(nested, "rope_theta", theta);
+        part = config_number(nested, "partial_rotary_factor", part);
+    }
+    if (part != 1) refuse_key(f, "partial_rotary_factor", "RoPE on part of each head");
+    return theta;
+}
+
+static size_t read_dense_layers(ConfigFile f, const ModelType *type) {
+    if (!lists_dense_layers(type))
+        return families[type->family].has_dense_layers
+                   ? config_count(f, "first_k_dense_replace", type->family == GLM4_MOE)
+                   : 0;
+    const Json *list = json_get(f.json, "mlp_only_layers");
+    size_t count = 0;
+    if (list && list->type != JSON_ARRAY) die("%s: \"mlp_only_layers\" must be a list of layers; mend it", f.path);
+    for (const Json *layer = list ? list->first : NULL; layer; layer = layer->next)
+        if (json_count(layer) != count++)
+            refuse_key(f, "mlp_only_layers", "dense layers that are not the first, in order");
+    return count;
+}
+
+static void read_experts(Config *c, ConfigFile f, const ModelType *type) {
+    bool renamed = !json_get(f.json, type->experts_key) && json_get(f.json, "num_local_experts"); // by transformers 5
+    c->experts = config_size(f, renamed ? "num_local_experts" : type->experts_key, REQUIRED);
+    c->top_k = config_size(f, "num_experts_per_tok", REQUIRED);
+    c->expert_dim = config_size(f, type->expert_dim_key, REQUIRED);
+    c->dense_layers = read_dense_layers(f, type);
+    c->renormalize = type->family == MIXTRAL || config_number(f, "norm_topk_prob", type->family == GLM4_MOE);
+    if (is_type(type, "deepseek") && c->top_k == 1) c->renormalize = false;
+    if (is_type(type, "qwen2_moe")) {
+        size_t width = config_count(f, "shared_expert_intermediate_size", REQUIRED);
+        if (width % c->expert_dim) refuse_key(f, "shared_expert_intermediate_size", "a fraction of an expert");
+        c->shared_experts = width / c->expert_dim;
+    } else if (families[type->family].has_shared_experts) {
+        c->shared_experts = config_count(f, "n_shared_experts", type->family == GLM4_MOE);
+    }
+    if (type->family == GLM4_MOE) {
+        c->routed_scale = config_number(f, "routed_scaling_factor", 1);
+        c->qk_norm = config_number(f, "use_qk_norm", false) ? QK_NORM_HEAD : QK_NORM_NONE;
+    }
+}
+
+static const ModelType *config_type(ConfigFile f) {
+    const char *name = json_text(json_get(f.json, "model_type"));
+    Text known = {""};
+    for (size_t i = 0; i < LENGTH(model_types); i++) {
+        if (is_type(&model_types[i], name)) return &model_types[i];
+        known = text("%s%s%s", known.s, i ? ", " : "", model_types[i].name);
+    }
+    die("%s: \"model_type\" is \"%.100s\"; use a model of type %s", f.path, name, known.s);
+}
+
+static Config config_read(ConfigFile f) {
+    const ModelType *type = config_type(f);
+    refuse_other_mathematics(f, type);
+    Config c = {.family = type->family, .routed_scale = 1};
+    c.qk_norm = families[c.family].qk_norm;
+    c.renormalize = families[c.family].renormalize;
+    c.layers = c.dense_layers = config_size(f, "num_hidden_layers", REQUIRED);
+    c.dim = config_size(f, "hidden_size", REQUIRED);
+    c.heads = config_size(f, "num_attention_heads", REQUIRED);
+    c.kv_heads = config_size(f, "num_key_value_heads", type->kv_heads ? type->kv_heads : c.heads);
+    c.head_dim = config_size(f, "head_dim", is_type(type, "qwen3") ? 128 : c.dim / c.heads);
+    c.vocab = config_size(f, "vocab_size", REQUIRED);
+    c.max_positions = config_count(f, "max_position_embeddings", 0);
+    c.rope_theta = read_rope_theta(f, type);
+    c.norm_eps = config_number(f, "rms_norm_eps", type->eps);
+    c.tie_embeddings = config_number(f, "tie_word_embeddings", false);
+    if (type->experts_key) read_experts(&c, f, type);
+    if (c.dense_layers) c.dense_dim = config_size(f, "intermediate_size", REQUIRED);
+    return c;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Writing, in the spelling of transformers 4, which 5 reads alike. Every value that affects the mathematics is stated.
+
+static void write_experts(JsonWriter *w, const Config *c, const ModelType *type, double aux_loss) {
+    json_put_count(w, type->experts_key, c->experts);
+    json_put_count(w, "num_experts_per_tok", c->top_k);
+    if (!equal(type->expert_dim_key, "intermediate_size")) json_put_count(w, type->expert_dim_key, c->expert_dim);
+    if (c->family != MIXTRAL) json_put_bool(w, "norm_topk_prob", c->renormalize);
+    if (c->family != GLM4_MOE)
+        json_put_real(w, "router_aux_loss_coef", aux_loss / (double)c->top_k); // theirs is K times ours
+    if (lists_dense_layers(type)) {
+        fputc('[', json_key(w, "mlp_only_layers"));
+        for (size_t i = 0; i < c->dense_layers; i++) fprintf(w->f, "%s%zu", i ? ", " : "", i);
+        fputc(']', w->f);
+        json_put_count(w, "decoder_sparse_step", 1);
+    }
+    if (c->family == DEEPSEEK_MOE)
+        json_put_count(w, "shared_expert_intermediate_size", c->shared_experts * c->expert_dim);
+    if (c->family == GLM4_MOE) {
+        json_put_count(w, "n_shared_experts", c->shared_experts);
+        json_put_count(w, "first_k_dense_replace", c->dense_layers);
+        json_put_real(w, "routed_scaling_factor", c->routed_scale);
+        json_put_count(w, "n_group", 1);
+        json_put_count(w, "topk_group", 1);
+        json_put_bool(w, "use_qk_norm", c->qk_norm);
+        json_put_real(w, "partial_rotary_factor", 1);
+        json_put_count(w, "num_nextn_predict_layers", 0);
+    }
+}
+
+static void write_token_id(JsonWriter *w, const char *key, size_t id) {
+    if (id == SIZE_MAX) fputs("null", json_key(w, key)); // when absent, it would be another model's
+    else json_put_count(w, key, id);
+}
+
+static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, double aux_loss) {
+    const ModelType *type = saved_type(c);
+    JsonWriter w = {f, 0};
+    fprintf(json_key(&w, "architectures"), "[\"%s\"]", type->architecture);
+    json_put_string(&w, "model_type", type->name);
+    json_put_count(&w, "num_hidden_layers", c->layers);
+    json_put_count(&w, "hidden_size", c->dim);
+    json_put_count(&w, "num_attention_heads", c->heads);
+    json_put_count(&w, "num_key_value_heads", c->kv_heads);
+    json_put_count(&w, "head_dim", c->head_dim);
+    json_put_count(&w, "vocab_size", c->vocab);
+    json_put_count(&w, "intermediate_size", c->dense_layers ? c->dense_dim : c->expert_dim);
+    if (c->experts) write_experts(&w, c, type, aux_loss);
+    json_put_string(&w, "hidden_act", "silu");
+    json_put_real(&w, "rms_norm_eps", c->norm_eps);
+    json_put_real(&w, "rope_theta", c->rope_theta);
+    json_put_count(&w, "max_position_embeddings", c->max_positions);
+    json_put_bool(&w, "tie_word_embeddings", c->tie_embeddings);
+    if (c->family == MIXTRAL && c->experts) fputs("null", json_key(&w, "sliding_window"));
+    write_token_id(&w, "bos_token_id", tokenizer->bos);
+    write_token_id(&w, "eos_token_id", tokenizer->eos);
+    write_token_id(&w, "pad_token_id", SIZE_MAX);
+    json_put_string(&w, "torch_dtype", "float32");
+    json_put_string(&w, "transformers_version", "4.57.1");
+    json_end(&w);
+}

@@ -1,0 +1,200 @@
+// Our tensors under Hugging Face's names, to and from safetensors files. The optimiser's moments go the same way.
+#pragma once
+#include "backend.h"
+#include "hf_config.h"
+#include "safetensors.h"
+
+// One matrix or vector of a file.
+typedef struct {
+    char name[96];
+    Shape shape;
+    const Tensor *tensor; // NULL for a constant that only the file has
+    Slice slice;          // its place in the tensor
+    float factor;         // the file holds our value times this; or this is the constant
+} Entry;
+
+typedef struct {
+    Entry *at;
+    size_t count, room;
+} Entries;
+
+// DeepSeekMoE is saved as a qwen2_moe, which multiplies the shared expert by the sigmoid of a gate. With a gate this
+// small that is exactly 1/2, which a doubled down_proj undoes. (A gate of 0 gives NaN in llama.cpp.)
+#define IDLE_GATE 0x1p-40f
+
+static Text entry_name(const Config *c, const ModelType *type, const Tensor *t, const char *part, const char *expert) {
+    if (t->place == OUTER) return text("%s", part);
+    const char *shared = is_type(type, "qwen2_moe") ? "shared_expert." : "shared_experts.";
+    Text name = replace(part, "*", t->place == PER_EXPERT ? expert : is_moe_layer(c, t->layer) ? shared : "");
+    static const char *const mixtral[][2] = {
+        {"mlp.", "block_sparse_moe."}, {"gate_proj", "w1"}, {"down_proj", "w2"}, {"up_proj", "w3"}};
+    for (size_t i = 0; is_type(type, "mixtral") && i < LENGTH(mixtral); i++)
+        name = replace(name.s, mixtral[i][0], mixtral[i][1]);
+    return text("model.layers.%zu.%s", t->layer, name.s);
+}
+
+static void add_entry(Entries *list, const char *name, Entry entry) {
+    if (list->count == list->room) list->at = reallocate(list->at, list->room = 2 * list->room + 64, sizeof entry);
+    assert(strlen(name) < sizeof entry.name);
+    memcpy(entry.name, name, strlen(name) + 1);
+    list->at[list->count++] = entry;
+}
+
+// What a qwen2_moe has and we do not: that gate, and biases on q, k and v.
+static void add_qwen2_constants(Entries *list, const Config *c) {
+    for (size_t layer = 0; layer < c->layers; layer++) {
+        for (const char *p = "qkv"; *p; p++) {
+            size_t width = *p == 'q' ? q_width(c) : kv_width(c);
+            add_entry(list, text("model.layers.%zu.self_attn.%c_proj.bias", layer, *p).s,
+                      (Entry){"", {1, {width}}, NULL, {0, width}, 0});
+        }
+        if (is_moe_layer(c, layer))
+            add_entry(list, text("model.layers.%zu.mlp.shared_expert_gate.weight", layer).s,
+                      (Entry){"", {2, {1, c->dim}}, NULL, {0, c->dim}, IDLE_GATE});
+    }
+}
+
+// The same, in the same order, for every state, but that only weights have a selection bias and qwen2_moe's changes.
+static Entries list_entries(const Plan *plan, const ModelType *type, State state) {
+    Entries list = {0};
+    bool qwen2 = state == WEIGHTS && is_type(type, "qwen2_moe");
+    for (const Tensor *t = plan->tensors.at; t < plan->tensors.at + plan->tensors.count; t++) {
+        if (t->role == BIAS && state != WEIGHTS) continue;
+        for (size_t expert = 0, first = 0; expert < t->count; expert++)
+            for (size_t i = 0; i < MAX_PARTS && t->parts[i].name; i++) {
+                size_t rows = t->parts[i].rows;
+                Text name = entry_name(&plan->config, type, t, t->parts[i].name, text("experts.%zu.", expert).s);
+                Shape shape = is_matrix(t) ? (Shape){2, {rows, t->cols}} : (Shape){1, {rows}};
+                float factor = qwen2 && strstr(name.s, "shared_expert.down_proj") ? 2 : 1;
+                add_entry(&list, name.s, (Entry){"", shape, t, {first, rows * t->cols}, factor});
+                first += rows * t->cols;
+            }
+    }
+    if (qwen2) add_qwen2_constants(&list, &plan->config);
+    return list;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Reading. A tensor that is missing, left over or misshapen is an error.
+
+// transformers can also stack a layer's experts in two tensors, which are then laid out as ours are.
+static const Stored *find_stacked(Archive *a, const Tensor *t) {
+    if (t->place != PER_EXPERT) return NULL;
+    Text name = text("model.layers.%zu.mlp.experts.%s", t->layer, t->role == PROJECTION ? "down_proj" : "gate_up_proj");
+    return archive_find(a, name.s, (Shape){3, {t->count, t->size / t->count / t->cols, t->cols}});
+}
+
+static void read_entry(Device d, State state, Archive *a, const Entry *e, const char *path, float *values) {
+    const Stored *stored = archive_find(a, e->name, e->shape);
+    size_t origin = stored ? e->slice.first : 0;
+    if (!stored && e->tensor && e->tensor->size) stored = find_stacked(a, e->tensor);
+    if (!stored && (!e->slice.count || !e->factor)) return; // an empty tensor or a bias of zeros may be left out
+    if (!stored)
+        die("%s has no %s; use the config.json that came with these weights, or copy them again", path, e->name);
+
+    for (Slice rest = e->slice; rest.count;) {
+        Slice slice = take_slice(&rest);
+        archive_read(values, a, stored, slice.first - origin, slice.count);
+        for (size_t i = 0; i < slice.count; i++) {
+            if (e->tensor) values[i] /= e->factor;
+            else if (!(fabsf(values[i]) <= e->factor))
+                die("%s: %s is in use, and train_moe computes no attention biases or gate on the shared expert; use a "
+                    "model without them",
+                    path, e->name);
+        }
+        if (e->tensor) d.backend->write(d.model, state, e->tensor, slice, values);
+    }
+}
+
+// Some tied models store their head as well, which must then be the embedding again.
+static void check_tied_head(Archive *a, const Config *c, const char *path, float *values) {
+    Shape shape = {2, {c->vocab, c->dim}};
+    const Stored *head = archive_find(a, "lm_head.weight", shape),
+                 *embedding = archive_find(a, "model.embed_tokens.weight", shape);
+    for (size_t row = 0; head && row < c->vocab; row++) {
+        archive_read(values, a, head, row * c->dim, c->dim);
+        archive_read(values + c->dim, a, embedding, row * c->dim, c->dim);
+        if (memcmp(values, values + c->dim, c->dim * sizeof *values) != 0)
+            die("%s: lm_head.weight is not the embedding; set \"tie_word_embeddings\" to false in config.json", path);
+    }
+}
+
+static void read_state(Device d, State state, const ModelType *type, const char *path) {
+    Archive a = archive_open(path);
+    Entries entries = list_entries(d.plan, type, state);
+    float *values = allocate(SLICE_LIMIT, sizeof *values);
+    for (size_t i = 0; i < entries.count; i++) read_entry(d, state, &a, &entries.at[i], path, values);
+    if (d.plan->config.tie_embeddings) check_tied_head(&a, &d.plan->config, path, values);
+    for (const Stored *t = a.tensors; t < a.tensors + a.count; t++)
+        if (!t->used && !ends_with(t->name, "rotary_emb.inv_freq")) // a table that older versions saved
+            die("%s has %.200s, which this model has no place for; use the config.json that came with it", path,
+                t->name);
+    free(values);
+    free(entries.at);
+    archive_close(&a);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Writing
+
+// The sum of a hash of each 32-bit word with its position. Pieces of a file can be summed in any order.
+static uint64_t checksum(const void *data, size_t size, size_t offset) {
+    assert(size % 4 == 0 && offset % 4 == 0);
+    uint64_t sum = 0;
+#pragma omp parallel for reduction(+ : sum) if (size > 1 << 16)
+    for (size_t i = 0; i < size; i += 4) {
+        uint32_t word;
+        memcpy(&word, (const char *)data + i, sizeof word);
+        sum += random_bits(word, (offset + i) / 4);
+    }
+    return sum;
+}
+
+// The length and the JSON, padded so that the data is aligned.
+static Bytes safetensors_header(const Entry *entries, size_t count) {
+    Bytes header;
+    FILE *f = print_into(&header);
+    fputs("(length){\"__metadata__\":{\"format\":\"pt\"}", f);
+    for (size_t i = 0, offset = 0; i < count; offset += entries[i++].slice.count * sizeof(float))
+        fprintf(f, ",\"%s\":{\"dtype\":\"F32\",\"shape\":%s,\"data_offsets\":[%zu,%zu]}", entries[i].name,
+                shape_text(entries[i].shape).s, offset, offset + entries[i].slice.count * sizeof(float));
+    fputc('}', f);
+    while (ftell(f) % 8) fputc(' ', f);
+    fclose(f);
+    memcpy(header.at, &(uint64_t){header.size - 8}, 8);
+    return header;
+}
+
+// Returns the file's checksum.
+static uint64_t write_state(Device d, State state, const char *path) {
+    Entries entries = list_entries(d.plan, saved_type(&d.plan->config), state);
+    Bytes header = safetensors_header(entries.at, entries.count);
+    float *values = allocate(SLICE_LIMIT, sizeof *values);
+    File f = open_to_write(path);
+    write_at(&f, header.at, header.size, 0);
+    uint64_t sum = checksum(header.at, header.size, 0);
+    size_t offset = header.size;
+    for (const Entry *e = entries.at; e < entries.at + entries.count; e++)
+        for (Slice rest = e->slice; rest.count;) {
+            Slice slice = take_slice(&rest);
+            if (e->tensor) d.backend->read(d.model, state, e->tensor, slice, values);
+            for (size_t i = 0; i < slice.count; i++) values[i] = e->tensor ? values[i] * e->factor : e->factor;
+            write_at(&f, values, slice.count * sizeof *values, offset);
+            sum += checksum(values, slice.count * sizeof *values, offset);
+            offset += slice.count * sizeof *values;
+        }
+    sync_and_close(&f);
+    free(values);
+    free(header.at);
+    free(entries.at);
+    return sum;
+}
+
+// The bytes that write_state will write, with the header estimated so that no list of entries is needed.
+static size_t state_file_size(const Plan *plan) {
+    size_t bytes = 0;
+    for (const Tensor *t = plan->tensors.at; t < plan->tensors.at + plan->tensors.count; t++)
+        for (size_t i = 0; i < MAX_PARTS && t->parts[i].name; i++)
+            bytes += t->count * (t->parts[i].rows * t->cols * sizeof(float) + 128);
+    return bytes;
+}

@@ -1,0 +1,201 @@
+// JSON: a strict reader into a tree, and a writer.
+#pragma once
+#include "files.h"
+#include "utf8.h"
+#include <ctype.h>
+
+typedef enum { JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } JsonType;
+
+typedef struct Json {
+    JsonType type;
+    char *key;     // in an object
+    char *string;  // a string's content, or a scalar as it was spelled
+    double number; // 0 or 1 for a bool
+    struct Json *first, *next;
+} Json;
+
+enum { JSON_MAX_DEPTH = 64 };
+
+static void json_free(Json *j) {
+    for (Json *next; j; j = next) {
+        next = j->next;
+        json_free(j->first);
+        free(j->key);
+        free(j->string);
+        free(j);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Reading. The text ends in a NUL, which no rule accepts, so nothing reads past it.
+
+typedef struct {
+    const char *at, *error;
+} JsonParser;
+
+static bool json_accept(JsonParser *p, const char *token) {
+    p->at += strspn(p->at, " \t\r\n");
+    if (!starts_with(p->at, token)) return false;
+    p->at += strlen(token);
+    return true;
+}
+
+static void json_expect(JsonParser *p, const char *token, const char *error) {
+    if (!p->error && !json_accept(p, token)) p->error = error;
+}
+
+// The value of \uXXXX at s, or -1.
+static long json_unit(const char *s) {
+    if (!starts_with(s, "\\u")) return -1;
+    char digits[5] = "";
+    for (size_t i = 0; i < 4; i++)
+        if (!isxdigit((unsigned char)(digits[i] = s[2 + i]))) return -1;
+    return strtol(digits, NULL, 16);
+}
+
+// Starts after the opening quote.
+static char *json_parse_string(JsonParser *p) {
+    static const char escapes[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    size_t span = 0;
+    while (p->at[span] && p->at[span] != '"') span += p->at[span] == '\\' && p->at[span + 1] ? 2 : 1;
+    char *string = allocate(span + 1, 1), *out = string;
+    while (!p->error && *p->at != '"') {
+        const char *escape = *p->at == '\\' && p->at[1] ? strchr(escapes, p->at[1]) : NULL;
+        if ((unsigned char)*p->at < ' ') p->error = "a string is not closed";
+        else if (*p->at != '\\') *out++ = *p->at++;
+        else if (escape) *out++ = meanings[escape - escapes], p->at += 2;
+        else if (json_unit(p->at) < 0) p->error = "an unknown escape";
+        else {
+            uint32_t code = utf16_decode((uint32_t)json_unit(p->at), (uint32_t)json_unit(p->at + 6));
+            out += utf8_encode(out, code);
+            p->at += code > 0xFFFF ? 12 : 6;
+        }
+    }
+    if (!p->error) p->at++;
+    return string;
+}
+
+static void json_parse_scalar(JsonParser *p, Json *j) {
+    const char *start = p->at;
+    if (json_accept(p, "true")) j->type = JSON_BOOL, j->number = 1;
+    else if (json_accept(p, "false")) j->type = JSON_BOOL;
+    else if (!json_accept(p, "null")) {
+        char *end;
+        j->type = JSON_NUMBER;
+        j->number = strtod(start, &end);
+        p->at += strspn(start, "+-.0123456789eE");
+        if (end != p->at || !isdigit((unsigned char)start[*start == '-']))
+            p->error = "a value is missing or misspelled";
+    }
+    j->string = memcpy(allocate((size_t)(p->at - start) + 1, 1), start, (size_t)(p->at - start));
+}
+
+static Json *json_parse_value(JsonParser *p, size_t depth) {
+    Json *j = allocate(1, sizeof *j);
+    if (depth > JSON_MAX_DEPTH) p->error = "it is nested too deeply";
+    else if (json_accept(p, "\"")) j->type = JSON_STRING, j->string = json_parse_string(p);
+    else if (json_accept(p, "[")) j->type = JSON_ARRAY;
+    else if (json_accept(p, "{")) j->type = JSON_OBJECT;
+    else json_parse_scalar(p, j);
+    if (j->type != JSON_ARRAY && j->type != JSON_OBJECT) return j;
+
+    const char *close = j->type == JSON_ARRAY ? "]" : "}";
+    for (Json **tail = &j->first; !p->error && !json_accept(p, close); tail = &(*tail)->next) {
+        char *key = NULL;
+        if (j->first) json_expect(p, ",", "a comma or closing bracket is missing");
+        if (j->type == JSON_OBJECT) {
+            json_expect(p, "\"", "a key in double quotes is missing");
+            if (!p->error) key = json_parse_string(p);
+            json_expect(p, ":", "a colon is missing");
+        }
+        *tail = p->error ? allocate(1, sizeof *j) : json_parse_value(p, depth + 1);
+        (*tail)->key = key;
+    }
+    return j;
+}
+
+// The text must be one object. Returns NULL if it is not, and says why.
+static Json *json_try_parse(Bytes source, Text *why) {
+    JsonParser p = {source.at, NULL};
+    json_accept(&p, "\xEF\xBB\xBF");
+    Json *j = json_parse_value(&p, 0);
+    if (!p.error && j->type != JSON_OBJECT) p.error = "it is not an object";
+    if (!p.error && json_accept(&p, "") && p.at != source.at + source.size) p.error = "more follows the object";
+    if (!p.error) return j;
+
+    size_t line = 1;
+    for (const char *s = source.at; s < p.at; s++) line += *s == '\n';
+    bool utf16 = starts_with(source.at, "\xFF\xFE") || starts_with(source.at, "\xFE\xFF") ||
+                 (source.size > 1 && !source.at[0] != !source.at[1]);
+    *why = text("line %zu is not valid JSON: %s", line, utf16 ? "the file is UTF-16, and must be UTF-8" : p.error);
+    json_free(j);
+    return NULL;
+}
+
+static Json *json_read(const char *path) {
+    Bytes source = read_file(path);
+    Text why;
+    Json *j = json_try_parse(source, &why);
+    if (!j) die("%s: %s; mend the file or copy it again", path, why.s);
+    free(source.at);
+    return j;
+}
+
+// The value under `key`, or NULL if it is absent or null. The last of several wins, as in Python.
+static const Json *json_get(const Json *object, const char *key) {
+    const Json *found = NULL;
+    for (const Json *j = object && object->type == JSON_OBJECT ? object->first : NULL; j; j = j->next)
+        if (equal(j->key, key)) found = j;
+    return found && found->type != JSON_NULL ? found : NULL;
+}
+
+// A string's content, or "" for anything else.
+static const char *json_text(const Json *j) { return j && j->type == JSON_STRING ? j->string : ""; }
+
+// A whole number that is not negative, or SIZE_MAX for anything else.
+static size_t json_count(const Json *j) {
+    bool whole = j && j->type == JSON_NUMBER && j->number >= 0 && j->number <= 0x1p53 && j->number == floor(j->number);
+    return whole ? (size_t)j->number : SIZE_MAX;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Writing
+
+// The fewest digits that read back as x, with a point or exponent so that Python sees a float. JSON has no NaN.
+static Text json_real(double x) {
+    if (!isfinite(x)) return text("null");
+    int digits = 6;
+    while (digits < 17 && strtod(text("%.*g", digits, x).s, NULL) != x) digits++;
+    Text t = text("%.*g", digits, x);
+    return strpbrk(t.s, ".e") ? t : text("%s.0", t.s);
+}
+
+static void json_write_string(FILE *f, const char *s) {
+    fputc('"', f);
+    for (size_t left = strlen(s), length; left; s += length, left -= length) {
+        uint32_t code;
+        length = max_size(utf8_decode(&code, s, left), 1);
+        if (code == '"' || code == '\\') fprintf(f, "\\%c", *s);
+        else if (code < ' ' || code == REPLACEMENT_CHARACTER) fprintf(f, "\\u%04x", (unsigned)code);
+        else fwrite(s, 1, length, f);
+    }
+    fputc('"', f);
+}
+
+// An object with a key on each line. Start it as {file, 0}.
+typedef struct {
+    FILE *f;
+    size_t keys;
+} JsonWriter;
+
+// Writes the key, and returns the stream for its value.
+static FILE *json_key(JsonWriter *w, const char *key) {
+    fprintf(w->f, "%s\n  \"%s\": ", w->keys++ ? "," : "{", key);
+    return w->f;
+}
+
+static void json_put_count(JsonWriter *w, const char *key, size_t x) { fprintf(json_key(w, key), "%zu", x); }
+static void json_put_real(JsonWriter *w, const char *key, double x) { fputs(json_real(x).s, json_key(w, key)); }
+static void json_put_bool(JsonWriter *w, const char *key, bool x) { fputs(x ? "true" : "false", json_key(w, key)); }
+static void json_put_string(JsonWriter *w, const char *key, const char *s) { json_write_string(json_key(w, key), s); }
+static void json_end(JsonWriter *w) { fputs("\n}\n", w->f); }

@@ -1,0 +1,86 @@
+// What this machine offers: threads, memory, a name, and the speed that MFU is a fraction of.
+#pragma once
+#include "simd.h"
+#include <sys/resource.h>
+#include <unistd.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
+
+#ifdef _OPENMP
+#include <omp.h>
+#define THREADS_NOTE ""
+static inline size_t thread_count(void) { return (size_t)omp_get_max_threads(); }
+static inline size_t thread_index(void) { return (size_t)omp_get_thread_num(); }
+#else
+#define THREADS_NOTE \
+    "built without OpenMP; for all cores, `brew install libomp` or `apt install libomp-dev`, and make again"
+static inline size_t thread_count(void) { return 1; }
+static inline size_t thread_index(void) { return 0; }
+#endif
+
+// What follows `key` on the first line of a system file that starts with it; empty if there is none.
+static inline Text system_line(const char *path, const char *key) {
+    Text line, value = {""};
+    FILE *f = fopen(path, "r");
+    if (!f) return value;
+    while (!*value.s && fgets(line.s, sizeof line.s, f)) {
+        if (!starts_with(line.s, key)) continue;
+        const char *rest = line.s + strlen(key) + strspn(line.s + strlen(key), " \t:");
+        value = text("%.*s", (int)strcspn(rest, "\n"), rest);
+    }
+    fclose(f);
+    return value;
+}
+
+static inline Text cpu_name(void) {
+    Text name = system_line("/proc/cpuinfo", "model name");
+#ifdef __APPLE__
+    size_t size = sizeof name.s;
+    sysctlbyname("machdep.cpu.brand_string", name.s, &size, NULL, 0);
+#endif
+    return *name.s ? name : text("CPU");
+}
+
+static inline size_t within_limit(size_t bytes, const char *limit_file) {
+    size_t limit = strtoull(system_line(limit_file, "").s, NULL, 10); // 0 for "max" or no file
+    return limit ? min_size(bytes, limit) : bytes;
+}
+
+// Total memory, or the limit of our container or batch job. Free memory would make defaults differ from run to run.
+static inline size_t machine_memory(void) {
+    size_t bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    bytes = within_limit(bytes, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
+    Text group = text("/sys/fs/cgroup%s/", system_line("/proc/self/cgroup", "0::").s);
+    for (char *slash; (slash = strrchr(group.s, '/'));) {
+        *slash = 0;
+        bytes = within_limit(bytes, text("%s/memory.max", group.s).s);
+    }
+    struct rlimit limit;
+    return getrlimit(RLIMIT_AS, &limit) == 0 ? min_size(bytes, limit.rlim_cur) : bytes;
+}
+
+// FLOP/s of independent multiply-adds on all threads at once. The best of many short trials, since noise only slows.
+static inline double measure_peak(void) {
+    enum { CHAINS = VECTOR_REGISTERS * 3 / 4, ROUNDS = 1 << 18 };
+    static volatile float opaque = 0.5f, sink; // keep the compiler from doing the sums itself, or not at all
+    double best = 0;
+    for (double start = now(); now() - start < 0.1;) {
+        double begin = now(), flops = 0;
+        float total = 0;
+#pragma omp parallel reduction(+ : flops, total)
+        {
+            Vec half = vsplat(opaque), sums[CHAINS];
+            for (size_t i = 0; i < CHAINS; i++) sums[i] = vsplat(opaque);
+            for (size_t round = 0; round < ROUNDS; round++)
+#pragma GCC unroll 24
+                for (size_t i = 0; i < CHAINS; i++) sums[i] = vfma(sums[i], half, half);
+#pragma GCC unroll 24
+            for (size_t i = 0; i < CHAINS; i++) total += vsum(sums[i]);
+            flops += 2.0 * VL * CHAINS * ROUNDS;
+        }
+        sink += total;
+        best = fmax(best, flops / (now() - begin));
+    }
+    return best;
+}

@@ -1,0 +1,53 @@
+// Time and FLOPs by operation, for --profile. A lap costs one reading of the clock, so it is always taken.
+#pragma once
+#include "gemm.h"
+
+typedef struct {
+    const char *name;
+    double seconds, flops;
+} Lap;
+
+static struct {
+    bool running;
+    Lap laps[48];
+    double time;
+    size_t flops;
+} profile;
+
+// Only training steps are profiled, not evaluation or sampling.
+static void profile_run(bool running) {
+    profile.running = running;
+    profile.time = now();
+    profile.flops = gemm_flops;
+}
+
+// Charges `name` with the time since the last lap, what gemm() did in it, and any other FLOPs.
+static void lap_with(const char *name, size_t other_flops) {
+    if (!profile.running) return;
+    Lap *lap = profile.laps;
+    while (lap->name && !equal(lap->name, name)) lap++;
+    assert(lap + 1 < profile.laps + LENGTH(profile.laps));
+    *lap = (Lap){name, lap->seconds + now() - profile.time,
+                 lap->flops + (double)(gemm_flops - profile.flops + other_flops)};
+    profile_run(true);
+}
+
+static void lap(const char *name) { lap_with(name, 0); }
+
+static int slowest_first(const void *a, const void *b) {
+    double x = ((const Lap *)a)->seconds, y = ((const Lap *)b)->seconds;
+    return (x < y) - (x > y);
+}
+
+static void profile_print(size_t steps) {
+    size_t count = 0;
+    double total = 0;
+    for (; profile.laps[count].name; count++) total += profile.laps[count].seconds;
+    qsort(profile.laps, count, sizeof(Lap), slowest_first);
+    printf("\n%-24s %10s %7s %9s\n", "operation", "ms a step", "share", "GFLOP/s");
+    for (const Lap *l = profile.laps; l->name; l++) {
+        printf("%-24s %10.2f %6.1f%%", l->name, 1e3 * l->seconds / (double)steps, 100 * l->seconds / total);
+        if (l->flops > 0) printf(" %9.1f", l->flops / l->seconds / 1e9);
+        putchar('\n');
+    }
+}

@@ -1,0 +1,147 @@
+// From flags to a model that can be trained: the rules behind each "auto", and the combinations that are refused.
+#pragma once
+#include "options.h"
+
+static void count_default(size_t *field, size_t value) {
+    if (*field == AUTO) *field = value;
+}
+
+static void real_default(double *field, double value) {
+    if (isnan(*field)) *field = value;
+}
+
+static void apply_family(Config *c) {
+    c->qk_norm = families[c->family].qk_norm;
+    c->renormalize = families[c->family].renormalize;
+}
+
+// Sizes that nothing uses become 0, so that equal models have equal configs.
+static void tidy_config(Config *c) {
+    if (!c->experts) c->dense_layers = c->layers, c->top_k = c->expert_dim = 0;
+    if (!c->dense_layers) c->dense_dim = 0;
+}
+
+static void model_defaults(Config *c, size_t vocab) {
+    size_t like_deepseek = c->experts && families[c->family].has_shared_experts;
+    if (c->head_dim == AUTO && c->dim % c->heads)
+        die("--heads %zu does not divide --dim %zu; change one, or give --head-dim", c->heads, c->dim);
+    count_default(&c->head_dim, c->dim / c->heads);
+    count_default(&c->kv_heads, c->heads % 2 ? c->heads : c->heads / 2);
+    count_default(&c->vocab, vocab);
+    count_default(&c->expert_dim, c->dim);
+    count_default(&c->shared_experts, like_deepseek);
+    count_default(&c->dense_layers, c->layers > 1 ? like_deepseek : 0);
+    count_default(&c->dense_dim, (c->top_k + c->shared_experts) * c->expert_dim);
+    tidy_config(c);
+}
+
+// A model from flags alone, or from `base` (--config) with the flags that were given laid over it.
+static void model_from_flags(Options *o, const Config *base, size_t vocab) {
+    Options flags = *o;
+    if (base) {
+        o->model = *base;
+        if (!base->experts) o->model.top_k = flags.model.top_k, o->model.expert_dim = o->model.dense_layers = AUTO;
+        if (!base->dense_dim) o->model.dense_dim = AUTO;
+        FOR_OPTIONS(option)
+        if (is_model_flag(option) && o->given[option - option_table])
+            option_set(o, option, option_get(&flags, option).s);
+    } else {
+        o->model.norm_eps = 1e-6;
+    }
+    if (!base || base->family != o->model.family) apply_family(&o->model);
+    model_defaults(&o->model, vocab);
+}
+
+// The model is that of saved weights, which flags may repeat but not change.
+static void model_from_weights(Options *o, const Config *saved, const char *folder) {
+    Options flags = *o;
+    o->model = *saved;
+    if (!saved->experts) { // what shaped its dense MLP may be repeated too
+        flags.model.top_k = flags.model.expert_dim = 0;
+        flags.model.dense_layers = saved->layers;
+    }
+    if (!saved->dense_layers) flags.model.dense_dim = 0;
+    FOR_OPTIONS(option) {
+        Text asked = option_get(&flags, option), is = option_get(o, option);
+        if (is_model_flag(option) && o->given[option - option_table] && !equal(asked.s, is.s) &&
+            !equal(asked.s, "auto"))
+            die("--%s is %s, but the model in %s has %s; drop the flag, or start another run from fresh weights",
+                option->flag, asked.s, folder, is.s);
+    }
+}
+
+// --config stands for all the model's flags.
+static void check_same_model(const Config *asked, const Config *saved, const char *config, const char *folder) {
+    Options a = {.model = *asked}, b = {.model = *saved};
+    const char *differs = asked->norm_eps != saved->norm_eps         ? "rms_norm_eps"
+                          : asked->renormalize != saved->renormalize ? "norm_topk_prob"
+                          : asked->qk_norm != saved->qk_norm         ? "use_qk_norm"
+                                                                     : NULL;
+    FOR_OPTIONS(option)
+    if (is_model_flag(option) && !equal(option_get(&a, option).s, option_get(&b, option).s)) differs = option->flag;
+    if (differs)
+        die("--config %s differs in %s from the model in %s; drop the flag, or use another --out", config, differs,
+            folder);
+}
+
+static void check_family(const Config *c) {
+    const FamilyTraits *f = &families[c->family];
+    if (!c->experts && !f->has_dense_model)
+        die("--family %s has no dense model; for --experts 0 use --family qwen3_moe or mixtral", f->name);
+    if (c->shared_experts && !c->experts) die("--shared-experts needs routed experts; widen --dense-dim instead");
+    if (c->shared_experts && !f->has_shared_experts)
+        die("--family %s has no --shared-experts; use --family deepseek_moe or glm4_moe", f->name);
+    if (c->experts && c->dense_layers && !f->has_dense_layers)
+        die("--family %s has no --dense-layers; use --family qwen3_moe, deepseek_moe or glm4_moe", f->name);
+    if (c->routed_scale != 1 && !f->sigmoid) die("--family %s has no --routed-scale; use --family glm4_moe", f->name);
+    if (c->family == OLMOE && q_width(c) != c->dim)
+        die("--family olmoe needs --heads x --head-dim to equal --dim; change them, or use --family qwen3_moe");
+    if (c->family == MIXTRAL && !c->experts && c->dim % c->heads)
+        die("a dense --family mixtral (llama) needs --heads to divide --dim; change them, or use --family qwen3_moe");
+}
+
+static void check_model(const Config *c) {
+    Options probe = {.model = *c};
+    FOR_OPTIONS(option) // a config.json and the rules above have the same limits as the flags
+    if (is_model_flag(option)) option_set(&probe, option, option_get(&probe, option).s);
+    check_family(c);
+    if (c->heads % c->kv_heads) die("--kv-heads %zu does not divide --heads %zu; change one", c->kv_heads, c->heads);
+    if (c->head_dim % 2) die("--head-dim %zu is odd, and RoPE turns pairs of channels; make it even", c->head_dim);
+    if (c->experts && (c->top_k < 1 || c->top_k > c->experts))
+        die("--top-k %zu must be from 1 to --experts %zu; for a dense model use --experts 0", c->top_k, c->experts);
+    if (c->experts && c->dense_layers >= c->layers)
+        die("--dense-layers %zu leaves none of --layers %zu with experts; lower it, or use --experts 0",
+            c->dense_layers, c->layers);
+    if (c->experts && !c->expert_dim) die("--expert-dim is 0; give the experts a width");
+    if (c->dense_layers && !c->dense_dim) die("--dense-dim is 0; give the dense layers a width");
+    if (3. * (double)c->layers * (double)c->experts * (double)c->expert_dim * (double)c->dim > 1e16)
+        die("the experts would have over 1e16 parameters; lower --experts, --expert-dim or --layers");
+}
+
+// The rules that need only the model. Those that need the data or the machine are applied where these are known.
+static void training_defaults(Options *o) {
+    const Config *c = &o->model;
+    bool biased = families[c->family].sigmoid;
+    real_default(&o->aux_loss, biased ? 1e-4 : 1e-2);
+    real_default(&o->bias_rate, biased ? 1e-3 : 0);
+    real_default(&o->lr, (o->init ? 0.05 : 0.5) / (double)c->dim); // Adam's best rate falls about as 1 / width
+    real_default(&o->min_lr, o->lr / 10);
+    count_default(&o->seq_len, o->init && c->max_positions ? min_size(c->max_positions, 2048) : 128);
+    count_default(&o->warmup, min_size(o->steps / 20, 2000));
+    count_default(&o->decay_steps, o->steps / 5);
+}
+
+static void check_training(const Options *o) {
+    const Config *c = &o->model;
+    if (o->device == DEVICE_CUDA) die("--device cuda: this build has no CUDA model; use --device cpu");
+    if (o->bias_rate && !families[c->family].sigmoid)
+        die("--family %s has no selection bias for --bias-rate to move; use --family glm4_moe",
+            families[c->family].name);
+    if (o->steps && c->top_k == 1 && c->renormalize)
+        die("with --top-k 1, --family %s renormalises the only gate to 1, so the router could not learn from the text; "
+            "use --top-k 2, or --family olmoe or deepseek_moe",
+            families[c->family].name);
+    if (o->min_lr > o->lr && o->schedule != CONSTANT)
+        die("--min-lr %g is above --lr %g; lower --min-lr", o->min_lr, o->lr);
+    if (o->seq_len * max_size(c->top_k, 1) > INT32_MAX) die("--seq-len x --top-k is over 2^31; shorten the sequences");
+}

@@ -1,0 +1,29 @@
+// Ctrl-C and SIGTERM ask the run to finish its step, save and stop.
+#pragma once
+#include "base.h"
+#include <signal.h>
+
+enum { EXIT_STOPPED = 75 }; // EX_TEMPFAIL: run it again
+
+static volatile sig_atomic_t stop_signal;
+
+// A second Ctrl-C ends the run at once. Launchers may deliver one signal twice, so it has to come a second later.
+static void on_signal(int number) {
+    static double first;
+    if (!stop_signal) first = now();
+    stop_signal = number;
+    if (number == SIGINT && now() - first > 1) {
+        signal(SIGINT, SIG_DFL);
+        raise(SIGINT);
+    }
+}
+
+static void catch_signals(void) {
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    signal(SIGPIPE, SIG_IGN); // a closed terminal or pager must not cost the run
+    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+}
+
+static bool stop_requested(void) { return stop_signal != 0; }

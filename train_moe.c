@@ -1,0 +1,1040 @@
+// Trains a Mixture-of-Experts language model. This file is the whole CPU model, top to bottom: each layer with its
+// backward pass below it, the model that they make, AdamW, and then the training loop. docs/model.md has the equations.
+//
+//   B sequences   T their length   N = B T tokens   C channels   V vocabulary   D head size
+//   E experts     K experts per token   H expert width   R rows, one for each (token, expert) pair
+//
+// Outputs come first, and dx is the gradient of x. Gradients of weights are always added to. Every sum is cut into
+// chunks by shape alone and added in order, so that any number of threads gives the same bits.
+#include "moe/arena.h"
+#include "moe/profile.h"
+#include "moe/run.h"
+#include "moe/sample.h"
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Sorting, which turns every scatter into a gather
+
+// A stable counting sort. Those of the n items with key g go to places offsets[g] to offsets[g + 1], and `order` names
+// the item in each place.
+static void sort_by_key(int *order, int *offsets, const int *keys, size_t n, size_t groups) {
+    memset(offsets, 0, (groups + 1) * sizeof *offsets);
+    for (size_t i = 0; i < n; i++) offsets[keys[i]]++;
+    for (size_t g = 0; g < groups; g++) offsets[g + 1] += offsets[g];
+    for (size_t i = n; i-- > 0;) order[--offsets[keys[i]]] = (int)i;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Embedding: out[n] = w[token[n]]
+//   out (N, C)    w (V, C)
+
+static void embedding_forward(float *out, const float *w, const int *tokens, size_t N, size_t C) {
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) memcpy(out + n * C, w + (size_t)tokens[n] * C, C * sizeof *out);
+}
+
+// With the positions sorted by token, each row of dw has one writer. Scratch: order (N), offsets (V + 1).
+static void embedding_backward(float *dw, int *order, int *offsets, const float *dout, const int *tokens, size_t N,
+                               size_t V, size_t C) {
+    sort_by_key(order, offsets, tokens, N, V);
+#pragma omp parallel for schedule(dynamic, 16)
+    for (size_t v = 0; v < V; v++)
+        for (int i = offsets[v]; i < offsets[v + 1]; i++) add_to(dw + v * C, dout + (size_t)order[i] * C, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Linear: out = x w', plus `add` if there is one
+//   out, add (N, O)    x (N, C)    w (O, C)
+
+static void linear_forward(float *out, const float *add, const float *x, const float *w, size_t N, size_t O, size_t C) {
+    gemm((Gemm){A_BT, out, x, w, .m = N, .n = O, .k = C, .add = add});
+}
+
+// dx = dout w, plus `add` if there is one.
+static void linear_backward(float *dx, const float *add, float *dw, const float *dout, const float *x, const float *w,
+                            size_t N, size_t O, size_t C) {
+    gemm((Gemm){A_B, dx, dout, w, .m = N, .n = C, .k = O, .add = add});
+    gemm((Gemm){AT_B, dw, dout, x, .m = O, .n = C, .k = N});
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// RMSNorm: out = w * x * r, where r = 1 / sqrt(mean(x^2) + eps)
+//   out, x (N, C)    w (C)
+
+static float rms_scale(const float *x, size_t C, float eps) { return 1 / sqrtf(dot(x, x, C) / (float)C + eps); }
+
+static void normalize(float *restrict out, const float *x, const float *w, size_t C, float eps) {
+    float r = rms_scale(x, C, eps);
+    for (size_t c = 0; c < C; c++) out[c] = w[c] * (x[c] * r);
+}
+
+// r depends on all of x, which takes out of the gradient its part along x. Turns dout into dx, in place.
+static void normalize_backward(float *restrict dout, float *restrict dw, const float *x, const float *w, size_t C,
+                               float eps) {
+    float r = rms_scale(x, C, eps);
+    for (size_t c = 0; c < C; c++) {
+        dw[c] += dout[c] * x[c] * r;
+        dout[c] *= w[c];
+    }
+    float along = dot(dout, x, C) * r * r / (float)C;
+    for (size_t c = 0; c < C; c++) dout[c] = r * (dout[c] - x[c] * along);
+}
+
+// Every token adds to a gain's gradient. Each chunk of tokens sums into a row of its own, and the rows are added after.
+enum { CHUNK = 32 };
+
+static void add_chunks(float *dw, const float *chunk_dw, size_t N, size_t C) {
+#pragma omp parallel for
+    for (size_t c = 0; c < C; c += 64)
+        for (size_t i = 0; i < ceil_div(N, CHUNK); i++) add_to(dw + c, chunk_dw + i * C + c, min_size(64, C - c));
+}
+
+static void rmsnorm_forward(float *out, const float *x, const float *w, size_t N, size_t C, float eps) {
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) normalize(out + n * C, x + n * C, w, C, eps);
+}
+
+// Adds to dx, and uses up dout. Scratch: chunk_dw (N / CHUNK, C).
+static void rmsnorm_backward(float *dx, float *dw, float *chunk_dw, float *dout, const float *x, const float *w,
+                             size_t N, size_t C, float eps) {
+#pragma omp parallel for
+    for (size_t first = 0; first < N; first += CHUNK) {
+        float *sum = memset(chunk_dw + first / CHUNK * C, 0, C * sizeof *sum);
+        for (size_t n = first; n < min_size(first + CHUNK, N); n++) {
+            normalize_backward(dout + n * C, sum, x + n * C, w, C, eps);
+            add_to(dx + n * C, dout + n * C, C);
+        }
+    }
+    add_chunks(dw, chunk_dw, N, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// QK-norm and RoPE: q and k are normalised if there are gains w, and then in each head, channels i and i + D / 2 turn
+// together by the angle t theta^(-2 i / D). v passes through.
+//   out, qkv (N, q then k then v)    w (q's gains, then k's)    turns (T, D / 2 cosines then D / 2 sines)
+
+// Rounded to float where transformers rounds, since at long range the angle's last bit shows.
+static void rope_table(float *turns, size_t T, size_t D, double theta) {
+#pragma omp parallel for
+    for (size_t t = 0; t < T; t++)
+        for (size_t i = 0; i < D / 2; i++) {
+            float angle = (float)t * (1 / powf((float)theta, (float)(2 * i) / (float)D));
+            turns[t * D + i] = cosf(angle);
+            turns[t * D + D / 2 + i] = sinf(angle);
+        }
+}
+
+// `direction` is 1, or -1 to turn back.
+static void rotate(float *x, const float *turn, size_t heads, size_t D, float direction) {
+    for (size_t h = 0, half = D / 2; h < heads; h++, x += D)
+        for (size_t i = 0; i < half; i += VL) {
+            Vec a = vget(x + i, half - i), b = vget(x + half + i, half - i);
+            Vec cosine = vget(turn + i, half - i), sine = vget(turn + half + i, half - i) * direction;
+            vput(x + i, a * cosine - b * sine, half - i);
+            vput(x + half + i, b * cosine + a * sine, half - i);
+        }
+}
+
+static void rope_forward(float *out, const float *qkv, const float *w, const float *turns, size_t N, size_t T,
+                         const Config *c) {
+    size_t Q = q_width(c), QK = Q + kv_width(c), W = qkv_width(c), D = c->head_dim;
+    size_t q_group = qk_norm_width(c, Q), k_group = qk_norm_width(c, kv_width(c));
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) {
+        size_t i = 0;
+        for (size_t group; w && i < QK; i += group) {
+            group = i < Q ? q_group : k_group;
+            normalize(out + n * W + i, qkv + n * W + i, w + (i < Q ? 0 : q_group), group, (float)c->norm_eps);
+        }
+        memcpy(out + n * W + i, qkv + n * W + i, (W - i) * sizeof *out);
+        rotate(out + n * W, turns + n % T * D, QK / D, D, 1);
+    }
+}
+
+// Turns dout into dqkv, in place. Scratch: chunk_dw (N / CHUNK, gains).
+static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *qkv, const float *w, const float *turns,
+                          size_t N, size_t T, const Config *c) {
+    size_t Q = q_width(c), QK = Q + kv_width(c), W = qkv_width(c), D = c->head_dim;
+    size_t q_group = qk_norm_width(c, Q), k_group = qk_norm_width(c, kv_width(c)), gains = w ? q_group + k_group : 0;
+#pragma omp parallel for
+    for (size_t first = 0; first < N; first += CHUNK) {
+        float *sum = memset(chunk_dw + first / CHUNK * gains, 0, gains * sizeof *sum);
+        for (size_t n = first; n < min_size(first + CHUNK, N); n++) {
+            rotate(dout + n * W, turns + n % T * D, QK / D, D, -1);
+            for (size_t i = 0, group; w && i < QK; i += group) {
+                size_t gain = i < Q ? 0 : q_group;
+                group = i < Q ? q_group : k_group;
+                normalize_backward(dout + n * W + i, sum + gain, qkv + n * W + i, w + gain, group, (float)c->norm_eps);
+            }
+        }
+    }
+    add_chunks(dw, chunk_dw, N, gains);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Causal grouped-query attention: out = P v, where P = softmax(q k' / sqrt(D)) over the keys so far
+//   out (N, heads, D)    qkv (N, q then k then v)    lse (B, heads, T), the log of each softmax's denominator
+//
+// P is only ever held a tile at a time. A task owns LANES positions of one head and keeps them transposed, as
+// (D, LANES), so that each is a vector lane and no sum runs across lanes. The other side streams by, SPAN rows at a
+// time, read where it lies.
+
+enum { LANES = NR > 32 ? NR : 32, SPAN = 16 * MR };
+
+typedef struct {
+    float *x[2], *sum[2]; // (D, LANES): what the task owns, and what it is adding up
+    float *p, *ds;        // (SPAN, LANES)
+} Tiles;
+
+static size_t attention_scratch(size_t D) { return (4 * D + 2 * (size_t)SPAN) * LANES; }
+
+// This thread's tiles, zeroed.
+static Tiles attention_tiles(float *scratch, size_t D) {
+    float *t = memset(scratch + thread_index() * attention_scratch(D), 0, 4 * D * LANES * sizeof *t);
+    return (Tiles){
+        {t, t + D * LANES}, {t + 2 * D * LANES, t + 3 * D * LANES}, t + 4 * D * LANES, t + (4 * D + SPAN) * LANES};
+}
+
+// tile (rows, LANES) = y (rows, D) owned (D, LANES), where the rows of y are `stride` apart.
+static void tile_products(float *tile, const float *y, size_t stride, const float *owned, size_t rows, size_t D) {
+    gemm_in_cache(tile, false, (Strided){y, stride, 1}, owned, rows, LANES, D);
+}
+
+// sum (D, LANES) += y' tile
+static void tile_accumulate(float *sum, const float *y, size_t stride, const float *tile, size_t rows, size_t D) {
+    gemm_in_cache(sum, true, (Strided){y, 1, stride}, tile, D, LANES, rows);
+}
+
+// Hides keys from the queries before them. The tile's first row and lane are positions `row` and `lane`.
+static void mask_key_rows(float *s, size_t row, size_t rows, size_t lane) {
+    for (size_t key = max_size(row, lane); key < row + rows; key++)
+        for (size_t query = lane; query < key; query++) s[(key - row) * LANES + query - lane] = -INFINITY;
+}
+
+static void mask_key_lanes(float *s, size_t row, size_t rows, size_t lane) {
+    for (size_t query = row; query < min_size(row + rows, lane + LANES); query++)
+        for (size_t key = query + 1; key < lane + LANES; key++) s[(query - row) * LANES + key - lane] = -INFINITY;
+}
+
+// The softmax runs online: when a later tile raises a query's top score, what it has summed so far is scaled down.
+static void attention_forward(float *out, float *lse, float *scratch, const float *qkv, size_t B, size_t T,
+                              const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES);
+    float scale = 1 / sqrtf((float)D);
+#pragma omp parallel for schedule(dynamic)
+    for (size_t task = 0; task < B * c->heads * blocks; task++) {
+        size_t head = task / blocks, b = head / c->heads, h = head % c->heads;
+        size_t first = (blocks - 1 - task % blocks) * LANES, lanes = min_size(LANES, T - first); // long tasks first
+        const float *k = qkv + b * T * W + Q + h / (c->heads / c->kv_heads) * D, *v = k + kv_width(c);
+        Tiles t = attention_tiles(scratch, D);
+        transpose(t.x[0], LANES, qkv + (b * T + first) * W + h * D, W, lanes, D);
+        float top[LANES], total[LANES] = {0};
+        for (size_t i = 0; i < LANES; i++) top[i] = -INFINITY;
+
+        for (size_t key = 0; key < first + lanes; key += SPAN) {
+            size_t keys = min_size(SPAN, first + lanes - key);
+            tile_products(t.p, k + key * W, W, t.x[0], keys, D);
+            mask_key_rows(t.p, key, keys, first);
+            for (size_t i = 0; i < LANES; i += VL) {
+                Vec old_top = vload(top + i), new_top = old_top;
+                for (size_t j = 0; j < keys; j++) new_top = vmax(new_top, vload(t.p + j * LANES + i) * scale);
+                Vec shrink = vexp(old_top - new_top), sum = vload(total + i) * shrink;
+                for (size_t j = 0; j < keys; j++) {
+                    Vec p = vexp(vload(t.p + j * LANES + i) * scale - new_top);
+                    vstore(t.p + j * LANES + i, p);
+                    sum += p;
+                }
+                for (size_t d = 0; d < D; d++)
+                    vstore(t.sum[0] + d * LANES + i, vload(t.sum[0] + d * LANES + i) * shrink);
+                vstore(top + i, new_top);
+                vstore(total + i, sum);
+            }
+            tile_accumulate(t.sum[0], v + key * W, W, t.p, keys, D);
+        }
+        for (size_t d = 0; d < D; d++)
+            for (size_t i = 0; i < LANES; i++) t.sum[0][d * LANES + i] /= total[i];
+        transpose(out + (b * T + first) * Q + h * D, Q, t.sum[0], LANES, D, lanes);
+        for (size_t i = 0; i < lanes; i++) lse[head * T + first + i] = top[i] + logf(total[i]);
+    }
+}
+
+// Backward rebuilds P from lse. With dP = dout v' and delta = dout . out, the scores' gradient is
+// dS = P * (dP - delta) / sqrt(D). This turns one vector of the tiles from q k' and dP into P and dS.
+INLINE void score_gradient(Tiles t, size_t at, Vec lse, Vec delta, float scale) {
+    Vec p = vexp(vload(t.p + at) * scale - lse);
+    vstore(t.p + at, p);
+    vstore(t.ds + at, p * (vload(t.ds + at) - delta) * scale);
+}
+
+// First the queries own the lanes, for dq = dS k and for delta (B, heads, T).
+static void attention_backward_q(float *dqkv, float *delta, float *scratch, const float *dout, const float *out,
+                                 const float *lse, const float *qkv, size_t B, size_t T, const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES);
+    float scale = 1 / sqrtf((float)D);
+#pragma omp parallel for schedule(dynamic)
+    for (size_t task = 0; task < B * c->heads * blocks; task++) {
+        size_t head = task / blocks, b = head / c->heads, h = head % c->heads;
+        size_t first = (blocks - 1 - task % blocks) * LANES, lanes = min_size(LANES, T - first), n = b * T + first;
+        const float *k = qkv + b * T * W + Q + h / (c->heads / c->kv_heads) * D, *v = k + kv_width(c);
+        Tiles t = attention_tiles(scratch, D);
+        transpose(t.x[0], LANES, qkv + n * W + h * D, W, lanes, D);
+        transpose(t.x[1], LANES, dout + n * Q + h * D, Q, lanes, D);
+        float lane_lse[LANES] = {0}, lane_delta[LANES] = {0};
+        for (size_t i = 0; i < lanes; i++) {
+            lane_lse[i] = lse[head * T + first + i];
+            lane_delta[i] = delta[head * T + first + i] = dot(dout + (n + i) * Q + h * D, out + (n + i) * Q + h * D, D);
+        }
+        for (size_t key = 0; key < first + lanes; key += SPAN) {
+            size_t keys = min_size(SPAN, first + lanes - key);
+            tile_products(t.p, k + key * W, W, t.x[0], keys, D);
+            tile_products(t.ds, v + key * W, W, t.x[1], keys, D);
+            mask_key_rows(t.p, key, keys, first);
+            for (size_t j = 0; j < keys; j++)
+                for (size_t i = 0; i < LANES; i += VL)
+                    score_gradient(t, j * LANES + i, vload(lane_lse + i), vload(lane_delta + i), scale);
+            tile_accumulate(t.sum[0], k + key * W, W, t.ds, keys, D);
+        }
+        transpose(dqkv + n * W + h * D, W, t.sum[0], LANES, D, lanes);
+    }
+}
+
+// Then the keys own them, for dk = dS' q and dv = P' dout, summed over the query heads that share them.
+static void attention_backward_kv(float *dqkv, float *scratch, const float *dout, const float *delta, const float *lse,
+                                  const float *qkv, size_t B, size_t T, const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES),
+           share = c->heads / c->kv_heads;
+    float scale = 1 / sqrtf((float)D);
+#pragma omp parallel for schedule(dynamic)
+    for (size_t task = 0; task < B * c->kv_heads * blocks; task++) {
+        size_t b = task / blocks / c->kv_heads, kv_head = task / blocks % c->kv_heads;
+        size_t first = task % blocks * LANES, lanes = min_size(LANES, T - first),
+               k = (b * T + first) * W + Q + kv_head * D;
+        Tiles t = attention_tiles(scratch, D);
+        for (size_t i = 0; i < 2; i++) transpose(t.x[i], LANES, qkv + k + i * kv_width(c), W, lanes, D);
+
+        for (size_t h = kv_head * share; h < (kv_head + 1) * share; h++)
+            for (size_t query = first; query < T; query += SPAN) {
+                size_t queries = min_size(SPAN, T - query), at = (b * c->heads + h) * T + query;
+                const float *q = qkv + (b * T + query) * W + h * D, *dy = dout + (b * T + query) * Q + h * D;
+                tile_products(t.p, q, W, t.x[0], queries, D);
+                tile_products(t.ds, dy, Q, t.x[1], queries, D);
+                mask_key_lanes(t.p, query, queries, first);
+                for (size_t j = 0; j < queries; j++)
+                    for (size_t i = 0; i < LANES; i += VL)
+                        score_gradient(t, j * LANES + i, vsplat(lse[at + j]), vsplat(delta[at + j]), scale);
+                tile_accumulate(t.sum[0], q, W, t.ds, queries, D);
+                tile_accumulate(t.sum[1], dy, Q, t.p, queries, D);
+            }
+        for (size_t i = 0; i < 2; i++) transpose(dqkv + k + i * kv_width(c), W, t.sum[i], LANES, D, lanes);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Router: scores s are the softmax or sigmoid of the logits z. A token goes to its K best experts, whose gates are
+// their scores, renormalised and scaled if the family does so.
+
+typedef struct {
+    float *logits; // (N, E) z
+    float *p;      // (N, E) s / sum(s)
+    float *lse;    // (N) logsumexp(z)
+    int *ids;      // (N, K) the chosen experts
+    float *gates;  // (N, K)
+    int *counts;   // (B, E) how often each sequence chose each expert
+} Routing;
+
+static float sigmoid(float z) { return 1 / (1 + expf(-z)); }
+
+// The K largest, best first, and the lowest id first among equals. Even NaN gives K distinct ids.
+static void top_k(int *ids, const float *values, size_t E, size_t K) {
+    for (size_t e = 0; e < E; e++) {
+        size_t place = min_size(e, K);
+        for (; place > 0 && values[e] > values[ids[place - 1]]; place--)
+            if (place < K) ids[place] = ids[place - 1];
+        if (place < K) ids[place] = (int)e;
+    }
+}
+
+// The selection bias comes with sigmoid scores, and sways only the choice. Softmax keeps the order of the logits, which
+// tell experts apart even where their scores round to the same float.
+static void router_choose(Routing r, const float *bias, size_t N, const Config *c) {
+    size_t E = c->experts, K = c->top_k;
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) {
+        float biased[E];
+        for (size_t e = 0; bias && e < E; e++) biased[e] = sigmoid(r.logits[n * E + e]) + bias[e];
+        top_k(r.ids + n * K, bias ? biased : r.logits + n * E, E, K);
+    }
+}
+
+static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
+    size_t E = c->experts, K = c->top_k;
+    bool sigmoids = families[c->family].sigmoid;
+#pragma omp parallel for
+    for (size_t n = 0; n < B * T; n++) {
+        const float *z = r.logits + n * E;
+        float *p = r.p + n * E, *gates = r.gates + n * K, sum = 0;
+        r.lse[n] = softmax(p, z, E, 1);
+        if (sigmoids) { // in log space, or a router could hide from the balancing loss under an epsilon
+            for (size_t e = 0; e < E; e++) p[e] = fminf(z[e], 0) - log1pf(expf(-fabsf(z[e])));
+            softmax(p, p, E, 1);
+        }
+        for (size_t k = 0; k < K; k++) sum += gates[k] = sigmoids ? sigmoid(z[r.ids[n * K + k]]) : p[r.ids[n * K + k]];
+        for (size_t k = 0; k < K; k++)
+            gates[k] = gates[k] / (c->renormalize ? sum + 1e-20f : 1) * (float)c->routed_scale;
+    }
+#pragma omp parallel for
+    for (size_t b = 0; b < B; b++) {
+        int *counts = memset(r.counts + b * E, 0, E * sizeof *counts);
+        for (size_t i = b * T * K; i < (b + 1) * T * K; i++) counts[r.ids[i]]++;
+    }
+}
+
+// A sequence's balancing loss is E sum(f P), where f is each expert's share of its slots and P its mean p. That is the
+// mean over its tokens of this.
+static float balance_term(const float *p, const int *counts, size_t T, size_t E, size_t K) {
+    float sum = 0;
+    for (size_t e = 0; e < E; e++) sum += p[e] * (float)counts[e];
+    return sum * (float)E / (float)(T * K);
+}
+
+// Adds one layer's part to the totals. Scratch: terms (N).
+static void router_losses(Totals *totals, size_t *load, float *terms, Routing r, size_t B, size_t T, const Config *c) {
+    size_t E = c->experts;
+#pragma omp parallel for
+    for (size_t n = 0; n < B * T; n++) terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, T, E, c->top_k);
+    double aux = 0, z = 0;
+    for (size_t n = 0; n < B * T; n++) aux += terms[n], z += (double)r.lse[n] * r.lse[n];
+    totals->aux_loss += aux / (double)moe_layers(c);
+    totals->z_loss += z / (double)moe_layers(c);
+    for (size_t i = 0; i < B * E; i++) load[i % E] += (size_t)r.counts[i];
+}
+
+// The gradient is first taken for u = log s. There both kinds of score look alike, since p = softmax(u), and no tiny
+// score is divided by. aux_weight and z_weight are those of one token in one layer. The choice and f have no gradient.
+static void router_backward(float *dlogits, const float *dgates, Routing r, float aux_weight, float z_weight, size_t B,
+                            size_t T, const Config *c) {
+    size_t E = c->experts, K = c->top_k;
+#pragma omp parallel for
+    for (size_t n = 0; n < B * T; n++) {
+        const float *z = r.logits + n * E, *p = r.p + n * E, *gates = r.gates + n * K, *dg = dgates + n * K;
+        const int *counts = r.counts + n / T * E;
+        float du[E], *dz = dlogits + n * E, sum = 0;
+
+        float term = balance_term(p, counts, T, E, K), per_count = (float)E / (float)(T * K);
+        for (size_t e = 0; e < E; e++) du[e] = aux_weight * p[e] * ((float)counts[e] * per_count - term);
+        float shared = c->renormalize ? dot(dg, gates, K) / (float)c->routed_scale : 0;
+        for (size_t k = 0; k < K; k++) du[r.ids[n * K + k]] += gates[k] * (dg[k] - shared);
+
+        softmax(dz, z, E, 2 * z_weight * r.lse[n]);
+        for (size_t e = 0; e < E; e++) sum += du[e];
+        for (size_t e = 0; e < E; e++)
+            dz[e] += families[c->family].sigmoid ? du[e] * sigmoid(-z[e]) : du[e] - p[e] * sum;
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Experts: y = (gate * silu(h1) * h3) down', where (h1, h3) = x up', for each row with its own expert's weights
+//   x (N, C)    up (E, 2 H, C)    down (E, C, H)    h (R, 2 H)    a (R, H)    y (R, C)
+//
+// The rows are sorted by expert, but the tokens are never copied into that order: the GEMM gathers them as it packs.
+// A dense or shared MLP is the case of one expert, whose rows are the tokens and whose gates are 1.
+
+typedef struct {
+    size_t count, experts;
+    int *offsets; // (E + 1) each expert's first row
+    int *token;   // (R) each row's token
+    float *gate;  // (R)
+    int *of_slot; // (N, K) each slot's row
+} Rows;
+
+typedef struct {
+    Rows rows;
+    const float *up, *down;
+    size_t C, H;
+    float *h;              // kept for backward
+    float *a, *dh, *dgate; // scratch; dgate is (R, H / GEMM_COLUMNS), a partial sum for each stretch of columns
+} Experts;
+
+static void sort_rows(Rows *rows, const int *ids, const float *gates, size_t N, size_t K) {
+    sort_by_key(rows->token, rows->offsets, ids, N * K, rows->experts);
+    rows->count = (size_t)rows->offsets[rows->experts];
+#pragma omp parallel for
+    for (size_t r = 0; r < rows->count; r++) {
+        int slot = rows->token[r];
+        rows->of_slot[slot] = (int)r;
+        rows->gate[r] = gates[slot];
+        rows->token[r] = slot / (int)K;
+    }
+}
+
+// out[n] = add[n] + the sum of token n's K rows of y. Without `add`, just the sum.
+static void combine(float *out, const float *add, const float *y, const int *of_slot, size_t N, size_t K, size_t C) {
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) {
+        if (!add) memset(out + n * C, 0, C * sizeof *out);
+        else if (add != out) memcpy(out + n * C, add + n * C, C * sizeof *out);
+        for (size_t slot = n * K; slot < (n + 1) * K; slot++) add_to(out + n * C, y + (size_t)of_slot[slot] * C, C);
+    }
+}
+
+static void grouped_gemm(const Rows *rows, Gemm g) {
+    g.offsets = rows->offsets, g.groups = rows->experts;
+    gemm(g);
+}
+
+// The epilogue of h. Gating a, not y, means that backward has no need of y.
+static void swiglu_forward(const void *experts, size_t row, size_t rows, size_t col, size_t cols) {
+    const Experts e = *(const Experts *)experts;
+    for (size_t r = row; r < row + rows; r++) {
+        const float *h = e.h + r * 2 * e.H, gate = e.rows.gate ? e.rows.gate[r] : 1;
+        for (size_t j = col, end = col + cols; j < end; j += VL) {
+            Vec h1 = vget(h + j, end - j), h3 = vget(h + e.H + j, end - j);
+            vput(e.a + r * e.H + j, h1 * vsigmoid(h1) * h3 * gate, end - j);
+        }
+    }
+}
+
+static void experts_up(const Experts *e, const float *x) {
+    grouped_gemm(&e->rows, (Gemm){A_BT, e->h, x, e->up, .m = e->rows.count, .n = 2 * e->H, .k = e->C,
+                                  .a_rows = e->rows.token, .paired = true, .epilogue = swiglu_forward, .context = e});
+}
+
+static void experts_down(float *y, const float *add, const Experts *e) {
+    grouped_gemm(&e->rows, (Gemm){A_BT, y, e->a, e->down, .m = e->rows.count, .n = e->C, .k = e->H, .add = add});
+}
+
+// The epilogue of g = dout down, which it finds in a and replaces with what a held in the forward pass.
+static void swiglu_backward(const void *experts, size_t row, size_t rows, size_t col, size_t cols) {
+    const Experts e = *(const Experts *)experts;
+    for (size_t r = row; r < row + rows; r++) {
+        const float *h = e.h + r * 2 * e.H, gate = e.rows.gate ? e.rows.gate[r] : 1;
+        float *a = e.a + r * e.H, *dh = e.dh + r * 2 * e.H;
+        for (size_t first = col; first < col + cols; first += GEMM_COLUMNS) {
+            Vec dgate = vsplat(0);
+            for (size_t j = first, end = min_size(first + GEMM_COLUMNS, col + cols); j < end; j += VL) {
+                Vec g = vget(a + j, end - j), h1 = vget(h + j, end - j), h3 = vget(h + e.H + j, end - j);
+                Vec s = vsigmoid(h1), silu = h1 * s;
+                dgate = vfma(g, silu * h3, dgate);
+                vput(dh + j, g * gate * h3 * (s + silu * (1.f - s)), end - j);
+                vput(dh + e.H + j, g * gate * silu, end - j);
+                vput(a + j, silu * h3 * gate, end - j);
+            }
+            if (e.rows.gate) e.dgate[r * ceil_div(e.H, GEMM_COLUMNS) + first / GEMM_COLUMNS] = vsum(dgate);
+        }
+    }
+}
+
+// dx (R, C) is each row's part of its token's gradient.
+static void experts_backward_input(float *dx, const float *dout, const Experts *e) {
+    grouped_gemm(&e->rows, (Gemm){A_B, e->a, dout, e->down, .m = e->rows.count, .n = e->H, .k = e->C,
+                                  .a_rows = e->rows.token, .epilogue = swiglu_backward, .context = e});
+    grouped_gemm(&e->rows, (Gemm){A_B, dx, e->dh, e->up, .m = e->rows.count, .n = e->C, .k = 2 * e->H});
+}
+
+// These two follow experts_backward_input, which leaves them a, dh and dgate.
+static void experts_backward_weights(float *dup, float *ddown, const float *dout, const float *x, const Experts *e) {
+    const Rows *rows = &e->rows;
+    grouped_gemm(rows, (Gemm){AT_B, ddown, dout, e->a, .m = e->C, .n = e->H, .k = rows->count, .a_rows = rows->token});
+    grouped_gemm(rows, (Gemm){AT_B, dup, e->dh, x, .m = 2 * e->H, .n = e->C, .k = rows->count, .b_rows = rows->token});
+}
+
+static void experts_backward_gates(float *dgates, const Experts *e, size_t slots) {
+    size_t parts = ceil_div(e->H, GEMM_COLUMNS);
+#pragma omp parallel for
+    for (size_t slot = 0; slot < slots; slot++) {
+        dgates[slot] = 0;
+        for (size_t i = 0; i < parts; i++) dgates[slot] += e->dgate[(size_t)e->rows.of_slot[slot] * parts + i];
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Head: the cross-entropy of softmax(x w'), summed over the tokens
+//   x (N, C)    w (V, C)    scratch: logits (HEAD_ROWS, V), losses (N)
+//
+// The logits of all tokens would outweigh the model, so a chunk at a time goes forward and, unless the tokens' weight
+// is 0, straight back.
+
+enum { HEAD_ROWS = 1024 };
+
+static double head_loss(float *dx, float *dw, float *logits, float *losses, const float *x, const float *w,
+                        const int *targets, float weight, size_t N, size_t V, size_t C) {
+    for (size_t first = 0; first < N; first += HEAD_ROWS) {
+        size_t rows = min_size(HEAD_ROWS, N - first);
+        linear_forward(logits, NULL, x + first * C, w, rows, V, C);
+        lap("head");
+#pragma omp parallel for
+        for (size_t n = first; n < first + rows; n++) {
+            float *z = logits + (n - first) * V, target = z[targets[n]];
+            losses[n] = softmax(z, z, V, weight) - target;
+            z[targets[n]] -= weight;
+        }
+        lap("cross-entropy");
+        if (weight) linear_backward(dx + first * C, NULL, dw, logits, x + first * C, w, rows, V, C);
+        lap("head backward");
+    }
+    double sum = 0;
+    for (size_t n = 0; n < N; n++) sum += losses[n];
+    return sum;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The model's memory
+
+// What a layer keeps for its backward pass. Under --recompute, layers share all of it but x and the chosen ids.
+typedef struct {
+    Weights w, dw;
+    float *x, *attn_in;     // (N, C) the layer's input, and that normalised
+    float *qkv, *rotated;   // (N, q k v) before and after QK-norm and RoPE
+    float *attended, *lse;  // (N, heads, D), (B, heads, T)
+    float *middle, *mlp_in; // (N, C) the stream after attention, and that normalised
+    float *mlp_h, *expert_h;
+    Routing routing;
+    Rows rows;
+} Layer;
+
+typedef struct {
+    const Plan *plan;
+    const Config *c;
+    Arena arena;
+    float *(*states)[NUM_STATES]; // by tensor
+    Layer *layers;
+    Weights w, dw;       // the outer tensors
+    float *turns;        // RoPE's table
+    float *x, *head_in;  // (N, C) the last layer's output, and that normalised
+    float *dx, *dnormed; // (N, C) the gradients of the residual stream, and of the latest norm's output
+    struct {             // scratch: none of it outlives the half of a layer that writes it
+        float *a, *dh, *y, *dgate, *dgates, *dlogits;
+        float *dattended, *dqkv, *delta, *tiles;
+        float *logits, *per_token, *chunk_dw, *squares;
+        int *order, *offsets;
+    } s;
+} Model;
+
+enum { NORM_CHUNK = 1 << 14 }; // elements of the gradient whose squares are summed together
+
+static void allocate_parameters(Model *m) {
+    static const Use uses[NUM_STATES] = {FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_OPTIMIZER};
+    const Tensors *tensors = &m->plan->tensors;
+    size_t largest_size = 0;
+    m->states = allocate(tensors->count, sizeof *m->states);
+    for (const Tensor *t = tensors->at; t < tensors->at + tensors->count; t++) {
+        float **states = m->states[t->index];
+        for (State s = WEIGHTS; s < (m->plan->train ? NUM_STATES : GRADIENTS); s++)
+            states[s] = arena_take(&m->arena, uses[s], t->size);
+        *tensor_in(t->place == OUTER ? &m->w : &m->layers[t->layer].w, t) = states[WEIGHTS];
+        *tensor_in(t->place == OUTER ? &m->dw : &m->layers[t->layer].dw, t) = states[GRADIENTS];
+        largest_size = max_size(largest_size, t->size);
+    }
+    if (m->c->tie_embeddings) m->w.head = m->w.embedding, m->dw.head = m->dw.embedding;
+    m->s.squares = arena_take(&m->arena, FOR_SCRATCH, ceil_div(largest_size, NORM_CHUNK));
+}
+
+static void *activation(Model *m, size_t elements) { return arena_take(&m->arena, FOR_ACTIVATIONS, elements); }
+
+static size_t widest_mlp(const Config *c) { return max_size(mlp_width(c, 0), mlp_width(c, c->layers - 1)); }
+
+static void allocate_activations(Model *m) {
+    const Config *c = m->c;
+    size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim;
+    bool share = m->plan->recompute || !m->plan->train;
+    for (size_t i = 0; i < c->layers; i++) {
+        Layer *l = &m->layers[i], own = *l;
+        size_t E = share || is_moe_layer(c, i) ? c->experts : 0, R = E ? N * c->top_k : 0;
+        if (share && i > 0) {
+            *l = m->layers[0];
+            l->w = own.w, l->dw = own.dw;
+        } else {
+            l->attn_in = activation(m, N * C);
+            l->qkv = activation(m, N * qkv_width(c));
+            l->rotated = activation(m, N * qkv_width(c));
+            l->attended = activation(m, N * q_width(c));
+            l->lse = activation(m, N * c->heads);
+            l->middle = activation(m, N * C);
+            l->mlp_in = activation(m, N * C);
+            l->mlp_h = activation(m, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
+            l->expert_h = activation(m, R * 2 * c->expert_dim);
+            l->routing = (Routing){.logits = activation(m, N * E),
+                                   .p = activation(m, N * E),
+                                   .lse = activation(m, N),
+                                   .gates = activation(m, R),
+                                   .counts = activation(m, B * E)};
+            l->rows = (Rows){0, E, activation(m, E + 1), activation(m, R), activation(m, R), activation(m, R)};
+        }
+        l->x = activation(m, N * C);
+        l->routing.ids = activation(m, R);
+    }
+    m->x = activation(m, N * C);
+    m->head_in = activation(m, N * C);
+}
+
+static void *scratch(Model *m, size_t elements) { return arena_take(&m->arena, FOR_SCRATCH, elements); }
+
+static void allocate_scratch(Model *m) {
+    const Config *c = m->c;
+    size_t N = m->plan->micro_batch * m->plan->seq_len, C = c->dim, R = N * c->top_k;
+    size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c));
+    m->s.a = scratch(m, hidden);
+    m->s.y = scratch(m, R * C);
+    m->s.tiles = scratch(m, thread_count() * attention_scratch(c->head_dim));
+    m->s.logits = scratch(m, min_size(N, HEAD_ROWS) * c->vocab);
+    m->s.per_token = scratch(m, N);
+    if (!m->plan->train) return;
+    m->dx = scratch(m, N * C);
+    m->dnormed = scratch(m, N * C);
+    m->s.dh = scratch(m, 2 * hidden);
+    m->s.dgate = scratch(m, R * ceil_div(c->expert_dim, GEMM_COLUMNS));
+    m->s.dgates = scratch(m, R);
+    m->s.dlogits = scratch(m, N * c->experts);
+    m->s.dattended = scratch(m, N * q_width(c));
+    m->s.dqkv = scratch(m, N * qkv_width(c));
+    m->s.delta = scratch(m, N * c->heads);
+    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(C, qkv_width(c)));
+    m->s.order = scratch(m, N);
+    m->s.offsets = scratch(m, c->vocab + 1);
+}
+
+static Model *model_build(const Plan *plan, bool measure_only) {
+    Model *m = allocate(1, sizeof *m);
+    *m = (Model){.plan = plan, .c = &plan->config, .arena.measure_only = measure_only};
+    m->layers = allocate(m->c->layers, sizeof *m->layers);
+    allocate_parameters(m);
+    allocate_activations(m);
+    allocate_scratch(m);
+    m->turns = arena_take(&m->arena, FOR_WEIGHTS, plan->seq_len * m->c->head_dim);
+    if (!measure_only) rope_table(m->turns, plan->seq_len, m->c->head_dim, m->c->rope_theta);
+    return m;
+}
+
+static void *model_create(const Plan *plan) { return model_build(plan, false); }
+
+static void model_destroy(void *model) {
+    Model *m = model;
+    arena_free(&m->arena);
+    free(m->states);
+    free(m->layers);
+    free(m);
+}
+
+static Memory model_measure(const Plan *plan) {
+    Model *m = model_build(plan, true);
+    Memory memory = m->arena.memory;
+    model_destroy(m);
+    return memory;
+}
+
+static void model_read(void *model, State state, const Tensor *t, Slice slice, float *out) {
+    memcpy(out, ((Model *)model)->states[t->index][state] + slice.first, slice.count * sizeof *out);
+}
+
+static void model_write(void *model, State state, const Tensor *t, Slice slice, const float *values) {
+    memcpy(((Model *)model)->states[t->index][state] + slice.first, values, slice.count * sizeof *values);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A layer: middle = x + attention(norm(x)), and out = middle + mlp(norm(middle)) + experts(norm(middle))
+
+static void attention_half_forward(Model *m, Layer *l, size_t B, size_t T) {
+    const Config *c = m->c;
+    size_t N = B * T, C = c->dim;
+    rmsnorm_forward(l->attn_in, l->x, l->w.attn_norm, N, C, (float)c->norm_eps);
+    lap("rmsnorm");
+    linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    lap("projections");
+    rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->turns, N, T, c);
+    lap("qk-norm, rope");
+    attention_forward(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c);
+    lap_with("attention", 2 * N * T * q_width(c));
+    linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, q_width(c));
+    lap("projections");
+}
+
+// Each half takes m->dx as the gradient of its output, and leaves there that of its input.
+static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
+    const Config *c = m->c;
+    size_t N = B * T, C = c->dim;
+    linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dx, l->attended, l->w.attn_out, N, C, q_width(c));
+    lap("projections backward");
+    attention_backward_q(m->s.dqkv, m->s.delta, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B, T, c);
+    attention_backward_kv(m->s.dqkv, m->s.tiles, m->s.dattended, m->s.delta, l->lse, l->rotated, B, T, c);
+    lap_with("attention backward", 4 * N * T * q_width(c));
+    rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->turns, N, T, c);
+    lap("qk-norm, rope backward");
+    linear_backward(m->dnormed, NULL, l->dw.qkv, m->s.dqkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    lap("projections backward");
+    rmsnorm_backward(m->dx, l->dw.attn_norm, m->s.chunk_dw, m->dnormed, l->x, l->w.attn_norm, N, C, (float)c->norm_eps);
+    lap("rmsnorm backward");
+}
+
+static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
+    size_t H = mlp_width(m->c, (size_t)(l - m->layers));
+    return (Experts){{.count = N}, l->w.mlp_up, l->w.mlp_down, m->c->dim, H, l->mlp_h, m->s.a, m->s.dh, NULL};
+}
+
+static Experts experts_of(const Model *m, const Layer *l) {
+    return (Experts){l->rows,     l->w.expert_up, l->w.expert_down, m->c->dim, m->c->expert_dim,
+                     l->expert_h, m->s.a,         m->s.dh,          m->s.dgate};
+}
+
+// Without `choose`, the experts are those chosen before. Without `out`, it computes only what backward needs.
+static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T, bool choose) {
+    const Config *c = m->c;
+    size_t N = B * T, C = c->dim, K = c->top_k;
+    rmsnorm_forward(l->mlp_in, l->middle, l->w.mlp_norm, N, C, (float)c->norm_eps);
+    lap("rmsnorm");
+    Experts mlp = mlp_of(m, l, N);
+    if (mlp.H) {
+        experts_up(&mlp, l->mlp_in);
+        if (out) experts_down(out, l->middle, &mlp);
+        lap("mlp");
+    }
+    if (!l->w.router) return;
+
+    linear_forward(l->routing.logits, NULL, l->mlp_in, l->w.router, N, c->experts, C);
+    if (choose) router_choose(l->routing, l->w.router_bias, N, c);
+    router_forward(l->routing, B, T, c);
+    sort_rows(&l->rows, l->routing.ids, l->routing.gates, N, K);
+    lap("router");
+    Experts experts = experts_of(m, l);
+    experts_up(&experts, l->mlp_in);
+    if (out) experts_down(m->s.y, NULL, &experts);
+    lap("experts");
+    if (out) combine(out, mlp.H ? out : l->middle, m->s.y, l->rows.of_slot, N, K, C);
+    lap("combine");
+}
+
+static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
+    const Config *c = m->c;
+    size_t N = batch.B * batch.T, C = c->dim, K = c->top_k;
+    Experts mlp = mlp_of(m, l, N);
+    if (mlp.H) {
+        experts_backward_input(m->dnormed, m->dx, &mlp);
+        experts_backward_weights(l->dw.mlp_up, l->dw.mlp_down, m->dx, l->mlp_in, &mlp);
+        lap("mlp backward");
+    }
+    if (l->w.router) {
+        Experts experts = experts_of(m, l);
+        experts_backward_input(m->s.y, m->dx, &experts);
+        experts_backward_gates(m->s.dgates, &experts, N * K);
+        lap("experts backward, input");
+        combine(m->dnormed, mlp.H ? m->dnormed : NULL, m->s.y, l->rows.of_slot, N, K, C);
+        lap("combine");
+        experts_backward_weights(l->dw.expert_up, l->dw.expert_down, m->dx, l->mlp_in, &experts);
+        lap("experts backward, weights");
+
+        double weight = batch.weight / (double)moe_layers(c);
+        router_backward(m->s.dlogits, m->s.dgates, l->routing, (float)(m->plan->aux_loss * weight),
+                        (float)(m->plan->z_loss * weight), batch.B, batch.T, c);
+        linear_backward(m->dnormed, m->dnormed, l->dw.router, m->s.dlogits, l->mlp_in, l->w.router, N, c->experts, C);
+        lap("router backward");
+    }
+    rmsnorm_backward(m->dx, l->dw.mlp_norm, m->s.chunk_dw, m->dnormed, l->middle, l->w.mlp_norm, N, C,
+                     (float)c->norm_eps);
+    lap("rmsnorm backward");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The model: embedding, layers, norm, head
+
+// A batch without targets stops before the head, and leaves the totals alone.
+static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) {
+    const Config *c = m->c;
+    size_t N = batch.B * batch.T, C = c->dim;
+    embedding_forward(m->layers[0].x, m->w.embedding, batch.inputs, N, C);
+    lap("embedding");
+    for (size_t i = 0; i < c->layers; i++) {
+        Layer *l = &m->layers[i];
+        attention_half_forward(m, l, batch.B, batch.T);
+        mlp_half_forward(m, l, i + 1 < c->layers ? l[1].x : m->x, batch.B, batch.T, choose);
+        if (!batch.targets || !l->w.router) continue;
+        router_losses(totals, totals->load + (i - c->dense_layers) * c->experts, m->s.per_token, l->routing, batch.B,
+                      batch.T, c);
+        lap("router");
+    }
+    rmsnorm_forward(m->head_in, m->x, m->w.final_norm, N, C, (float)c->norm_eps);
+    lap("rmsnorm");
+    if (batch.targets)
+        totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
+                                  batch.targets, batch.weight, N, c->vocab, C);
+}
+
+static void model_forward(void *model, Batch batch, Totals *totals) { decoder_forward(model, batch, totals, true); }
+
+static void model_backward(void *model, Batch batch) {
+    Model *m = model;
+    const Config *c = m->c;
+    size_t N = batch.B * batch.T, C = c->dim;
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) memset(m->dx + n * C, 0, C * sizeof *m->dx);
+    rmsnorm_backward(m->dx, m->dw.final_norm, m->s.chunk_dw, m->dnormed, m->x, m->w.final_norm, N, C,
+                     (float)c->norm_eps);
+    lap("rmsnorm backward");
+    for (size_t i = c->layers; i-- > 0;) {
+        Layer *l = &m->layers[i];
+        if (m->plan->recompute && i + 1 < c->layers) { // the last layer's activations are still there
+            attention_half_forward(m, l, batch.B, batch.T);
+            mlp_half_forward(m, l, NULL, batch.B, batch.T, false);
+        }
+        mlp_half_backward(m, l, batch);
+        attention_half_backward(m, l, batch.B, batch.T);
+    }
+    embedding_backward(m->dw.embedding, m->s.order, m->s.offsets, m->dx, batch.inputs, N, c->vocab, C);
+    lap("embedding backward");
+}
+
+static void model_predict(void *model, Batch batch, float *logits) {
+    Model *m = model;
+    decoder_forward(m, batch, NULL, true);
+    linear_forward(logits, NULL, m->head_in + (batch.B * batch.T - 1) * m->c->dim, m->w.head, 1, m->c->vocab,
+                   m->c->dim);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// AdamW, as PyTorch's
+
+static double model_gradient_norm(void *model) {
+    Model *m = model;
+    double sum = 0;
+    for (size_t i = 0; i < m->plan->tensors.count; i++) {
+        const float *g = m->states[i][GRADIENTS];
+        size_t size = m->plan->tensors.at[i].size;
+#pragma omp parallel for if (size > NORM_CHUNK)
+        for (size_t at = 0; at < size; at += NORM_CHUNK)
+            m->s.squares[at / NORM_CHUNK] = dot(g + at, g + at, min_size(NORM_CHUNK, size - at));
+        for (size_t chunk = 0; chunk < ceil_div(size, NORM_CHUNK); chunk++) sum += m->s.squares[chunk];
+    }
+    lap("gradient norm");
+    return sqrt(sum);
+}
+
+static void adamw(float *w, float *gradient, float *m, float *v, size_t n, Update u, bool decay) {
+    float beta1 = (float)u.beta1, rest1 = (float)(1 - u.beta1), beta2 = (float)u.beta2, rest2 = (float)(1 - u.beta2);
+    float step = (float)(u.lr / (1 - pow(u.beta1, (double)u.step))),
+          unbias = (float)(1 / sqrt(1 - pow(u.beta2, (double)u.step)));
+    float keep = (float)(decay ? 1 - u.lr * u.weight_decay : 1), clip = (float)u.clip_scale, eps = (float)u.eps;
+#pragma omp parallel for simd if (parallel : n > NORM_CHUNK)
+    for (size_t i = 0; i < n; i++) {
+        float g = gradient[i] * clip;
+        gradient[i] = 0;
+        m[i] = beta1 * m[i] + rest1 * g;
+        v[i] = beta2 * v[i] + rest2 * g * g;
+        w[i] = keep * w[i] - step * m[i] / (sqrtf(v[i]) * unbias + eps);
+    }
+}
+
+static void model_update(void *model, Update update) {
+    Model *m = model;
+    for (size_t i = 0; i < m->plan->tensors.count; i++) {
+        const Tensor *t = &m->plan->tensors.at[i];
+        float **s = m->states[i];
+        if (t->role != BIAS) adamw(s[WEIGHTS], s[GRADIENTS], s[ADAM_M], s[ADAM_V], t->size, update, is_matrix(t));
+    }
+    lap("adamw");
+}
+
+static const Backend cpu_backend = {model_measure, model_create,  model_forward, model_backward, model_gradient_norm,
+                                    model_update,  model_predict, model_read,    model_write,    model_destroy};
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The training loop. From here on, the model is known only by its Backend.
+
+// A linear warm-up, then a constant rate, half a cosine, or a constant rate with a linear fall at the end (wsd).
+static double learning_rate(const Options *o, size_t step) {
+    double height = 1, left = (double)(o->steps - step);
+    if (step <= o->warmup) return o->lr * (double)step / (double)o->warmup;
+    if (o->schedule == COSINE) height = (1 - cos(M_PI * left / (double)(o->steps - o->warmup))) / 2;
+    if (o->schedule == WSD && left < (double)o->decay_steps) height = left / (double)o->decay_steps;
+    return height == 1 ? o->lr : o->min_lr + (o->lr - o->min_lr) * height;
+}
+
+// DeepSeek-V3's balancing: the bias of each expert that was chosen less than the mean goes up, and the others' down.
+static void update_selection_bias(Device d, const size_t *load, float rate) {
+    const Config *c = &d.plan->config;
+    for (const Tensor *t = d.plan->tensors.at; t < d.plan->tensors.at + d.plan->tensors.count; t++) {
+        if (t->role != BIAS) continue;
+        const size_t E = c->experts, *counts = load + (t->layer - c->dense_layers) * E;
+        size_t total = 0;
+        float bias[E];
+        d.backend->read(d.model, WEIGHTS, t, (Slice){0, E}, bias);
+        for (size_t e = 0; e < E; e++) total += counts[e];
+        for (size_t e = 0; e < E; e++) bias[e] += rate * (float)((counts[e] * E < total) - (counts[e] * E > total));
+        d.backend->write(d.model, WEIGHTS, t, (Slice){0, E}, bias);
+    }
+}
+
+// Takes the next step, unless its loss or gradient is not finite: then the weights, moments and position stay as they
+// were.
+static StepReport train_step(Run *run) {
+    const Options *o = &run->options;
+    Device d = run->device;
+    size_t T = o->seq_len, tokens = o->batch * T;
+    double start = now();
+    profile_run(o->profile);
+
+    Totals totals = fresh_totals(run);
+    for (size_t first = 0; first < o->batch; first += o->micro_batch) {
+        Batch batch = {run->inputs, run->targets, min_size(o->micro_batch, o->batch - first), T, 1 / (float)tokens};
+        load_batch(run->inputs, run->targets, &run->loader, run->progress.position + first, batch.B);
+        lap("data");
+        d.backend->forward(d.model, batch, &totals);
+        d.backend->backward(d.model, batch);
+    }
+    double norm = d.backend->gradient_norm(d.model), lr = learning_rate(o, run->progress.step + 1);
+    bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
+    if (finite) {
+        double clip_scale = o->clip > 0 ? fmin(1, o->clip / (norm + 1e-6)) : 1;
+        d.backend->update(
+            d.model, (Update){++run->progress.step, lr, o->beta1, o->beta2, o->adam_eps, o->weight_decay, clip_scale});
+        update_selection_bias(d, totals.load, (float)o->bias_rate);
+        run->progress.position += o->batch;
+        run->progress.tokens += tokens;
+    }
+    profile_run(false);
+    return (StepReport){totals, tokens, norm, lr, now() - start, finite};
+}
+
+// Every token of the validation data but the first is predicted once: whole sequences, then a shorter one for the rest.
+static void evaluate(Run *run) {
+    const Options *o = &run->options;
+    Totals totals = fresh_totals(run);
+    size_t tokens = run->validation.tokens - 1;
+    for (size_t first = 0; first < tokens;) {
+        if (stop_requested()) return;
+        size_t T = min_size(o->seq_len, tokens - first), B = min_size(o->micro_batch, (tokens - first) / T);
+        stream_read(run->inputs, run->validation, first, B * T, o->model.vocab);
+        stream_read(run->targets, run->validation, first + 1, B * T, o->model.vocab);
+        run->device.backend->forward(run->device.model, (Batch){run->inputs, run->targets, B, T, 0}, &totals);
+        first += B * T;
+    }
+    log_evaluation(&run->log, &run->progress, &totals, tokens);
+}
+
+static bool due(size_t step, size_t every) { return every && step % every == 0; }
+
+static void train(Run *run) {
+    const Options *o = &run->options;
+    size_t first_step = run->progress.step;
+    while (run->progress.step < o->steps) {
+        StepReport report = train_step(run);
+        if (!report.finite) stop_diverged(run, &report);
+        log_step(&run->log, &run->progress, &report, o->steps);
+
+        size_t step = run->progress.step;
+        bool last = step == o->steps;
+        if (o->eval_every && (last || due(step, o->eval_every))) evaluate(run);
+        bool stop = stop_requested() && !last;
+        if (last || stop || (o->save_every == AUTO ? save_is_overdue(run) : due(step, o->save_every))) save(run);
+        if (stop) break;
+    }
+    if (o->profile) profile_print(run->progress.step - first_step);
+}
+
+int main(int argc, char **argv) {
+    static Run run;
+    const Options *o = &run.options;
+    if (run_start(&run, argc, argv, &cpu_backend)) {
+        if (o->steps) train(&run);
+        if (!o->steps && o->eval_every && run.validation.tokens) evaluate(&run);
+        if (!o->steps && o->out) save(&run);
+        sample(&run);
+    }
+    return run_finish(&run);
+}
