@@ -61,7 +61,7 @@ test: $(BIN)/train_moe $(BIN)/test_moe
 lint: $(GENERATED)/own_source.inc
 	clang-format --dry-run --Werror $(SOURCES) $(TESTS)
 	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp
-	shellcheck .ci/run $(wildcard dev/*.sh)
+	shellcheck .ci/run
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)

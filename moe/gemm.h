@@ -84,16 +84,25 @@ INLINE void tile_of(size_t vectors, float *c, const float *add, size_t ldc, Stri
     }
 }
 
-// c (m, n) = add + a (m, k) b (k, n), for m <= MR. Each NR columns of b lie `panel` floats after the last.
-static void gemm_strip(float *c, const float *add, size_t ldc, Strided a, const float *b, size_t ldb, size_t panel,
-                       size_t m, size_t n, size_t k) {
+// Whole tiles do nearly all the work. Out of line, and with their shape known, their loop has the registers to itself.
+__attribute__((noinline)) static void whole_tile(float *c, const float *add, size_t ldc, const float *a, size_t a_row,
+                                                 size_t a_col, const float *b, size_t ldb, size_t k) {
+    tile_of(NV, c, add, ldc, (Strided){a, a_row, a_col}, b, ldb, MR, NR, k);
+}
+
+__attribute__((noinline)) static void edge_tile(float *c, const float *add, size_t ldc, Strided a, const float *b,
+                                                size_t ldb, size_t m, size_t n, size_t k) {
     size_t j = 0;
-    for (; j + NR <= n; j += NR, b += panel) tile_of(NV, c + j, add ? add + j : NULL, ldc, a, b, ldb, m, NR, k);
-    if (NV > 2 && j + 2 * VL <= n) {
-        tile_of(2, c + j, add ? add + j : NULL, ldc, a, b, ldb, m, 2 * VL, k);
-        j += 2 * VL, b += 2 * VL;
-    }
-    for (; j < n; j += VL, b += VL) tile_of(1, c + j, add ? add + j : NULL, ldc, a, b, ldb, m, n - j, k);
+    for (; j + 2 * VL <= n; j += 2 * VL) tile_of(2, c + j, add ? add + j : NULL, ldc, a, b + j, ldb, m, 2 * VL, k);
+    for (; j < n; j += VL) tile_of(1, c + j, add ? add + j : NULL, ldc, a, b + j, ldb, m, n - j, k);
+}
+
+// c (m, n) = add + a (m, k) b (k, n), for m <= MR. Each NR columns of b lie `panel` floats after the last.
+INLINE void gemm_strip(float *c, const float *add, size_t ldc, Strided a, const float *b, size_t ldb, size_t panel,
+                       size_t m, size_t n, size_t k) {
+    for (size_t j = 0; j < n; j += NR, b += panel)
+        if (m == MR && j + NR <= n) whole_tile(c + j, add ? add + j : NULL, ldc, a.at, a.row, a.col, b, ldb, k);
+        else edge_tile(c + j, add ? add + j : NULL, ldc, a, b, ldb, m, min_size(NR, n - j), k);
 }
 
 // c (m, n) = or += a (m, k) b (k, n) on this thread, for operands already in cache. n is a multiple of VL.

@@ -183,7 +183,7 @@ static Config config_read(ConfigFile f) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Writing, in the spelling of transformers 4, which 5 reads alike. Every value that affects the mathematics is stated.
+// Writing, for transformers 4 and 5 alike. Every value that affects the mathematics is stated.
 
 static void write_experts(JsonWriter *w, const Config *c, const ModelType *type, double aux_loss) {
     json_put_count(w, type->experts_key, c->experts);
@@ -233,6 +233,8 @@ static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, d
     json_put_string(&w, "hidden_act", "silu");
     json_put_real(&w, "rms_norm_eps", c->norm_eps);
     json_put_real(&w, "rope_theta", c->rope_theta);
+    fprintf(json_key(&w, "rope_parameters"), "{\"rope_type\": \"default\", \"rope_theta\": %s}",
+            json_real(c->rope_theta).s);
     json_put_count(&w, "max_position_embeddings", c->max_positions);
     json_put_bool(&w, "tie_word_embeddings", c->tie_embeddings);
     if (c->family == MIXTRAL && c->experts) fputs("null", json_key(&w, "sliding_window"));

@@ -79,7 +79,7 @@ static inline double measure_peak(void) {
             for (size_t i = 0; i < CHAINS; i++) total += vsum(sums[i]);
             flops += 2.0 * VL * CHAINS * ROUNDS;
         }
-        sink += total;
+        sink = sink + total;
         best = fmax(best, flops / (now() - begin));
     }
     return best;

@@ -110,6 +110,7 @@ static void choose_model(Run *run) {
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
     if (o->out && !o->resume && !o->dry_run && holds_run(o->out))
         die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
+    if (o->resume && !o->dry_run && holds_run(o->out)) log_open(&run->log, o->out); // lock it before reading it
     size_t step = o->resume ? newest_whole_checkpoint(o->out, notes) : SIZE_MAX;
     if (step != SIZE_MAX) start_from_checkpoint(run, step, notes);
     else if (o->init) start_from_init(run, notes);
@@ -316,8 +317,11 @@ static char *new_run_folder(void) {
 static void open_output(Run *run) {
     Options *o = &run->options;
     if (!o->out) o->out = new_run_folder();
-    make_folders(o->out);
-    log_open(&run->log, o->out);
+    if (!run->log.file) {
+        if (holds_run(o->out)) die("another train_moe has started in %s; choose another --out", o->out);
+        make_folders(o->out);
+        log_open(&run->log, o->out);
+    }
     log_rewind(&run->log, run->progress.step);
     clear_after(o->out, run->progress.step);
     Bytes printed;
@@ -343,8 +347,9 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
     }
     check_memory(run, machine_memory());
     open_data(run);
-    real_default(&o->peak_tflops, isnan(o->peak_tflops) ? measure_peak() / 1e12 : 0);
-    run->log = (Log){.plan = &run->plan, .peak = o->peak_tflops * 1e12};
+    if (isnan(o->peak_tflops)) o->peak_tflops = measure_peak() / 1e12;
+    run->log.plan = &run->plan;
+    run->log.peak = o->peak_tflops * 1e12;
     if (o->steps || o->out) check_disk(run, o->out ? o->out : "runs");
 
     run->device.model = backend->create(&run->plan);

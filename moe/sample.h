@@ -38,8 +38,9 @@ static int pick_token(const float *logits, size_t V, double temperature, double 
 
 // Appends to the context, which keeps the last T tokens.
 static void push_token(int *context, size_t *count, size_t T, int token) {
-    if (*count == T) memmove(context, context + 1, --*count * sizeof *context);
-    context[(*count)++] = token;
+    for (size_t i = 1; *count == T && i < T; i++) context[i - 1] = context[i];
+    *count += *count < T;
+    context[*count - 1] = token;
 }
 
 static void sample(Run *run) {

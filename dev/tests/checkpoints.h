@@ -1,0 +1,139 @@
+// Saving, resuming, signals, and what a fault may not cost.
+#pragma once
+#include "harness.h"
+
+// The same weights, moments and log, but for the times.
+static void check_same_run(const char *a, const char *b) {
+    for (State s = WEIGHTS; s < NUM_STATES; s++)
+        if (state_files[s])
+            CHECK(same_files(text("%s/latest/%s", a, state_files[s]).s, text("%s/latest/%s", b, state_files[s]).s));
+    static const char *const keys[] = {"step", "tokens", "loss", "aux_loss", "z_loss", "grad_norm", "lr", "max_load"};
+    Records x = records(a, "loss"), y = records(b, "loss");
+    CHECK(x.count && x.count == y.count);
+    for (size_t i = 0; i < x.count; i++)
+        for (size_t k = 0; k < LENGTH(keys); k++)
+            check_near(keys[k], number(x.at[i], keys[k]), number(y.at[i], keys[k]), 0);
+}
+
+// Ten sequences in two shards, so that steps of four cross both a shard's and an epoch's edge, all within the warm-up.
+TEST(resume_is_exact) {
+    put_counting_shard("a.bin", 0, 43, 23), put_counting_shard("b.bin", 5, 50, 17);
+    for (size_t i = 0; i < LENGTH(variants); i++) {
+        succeed("rm -rf whole part");
+        TRAIN(TINY "--dim 24 %s --data '*.bin' --vocab 23 --steps 6 --warmup 4 --save-every 1 --keep 0 --eval-every 2 "
+                   "--out whole",
+              variants[i]);
+        succeed("cp -RP whole part");
+        for (size_t step = 6; step > 1 + i % 5; step--) succeed(text("rm -r part/step-%06zu", step).s);
+        succeed("printf '{\"step\": 7, \"lo' >> part/log.jsonl");
+        TRAIN("--out part --resume");
+        check_same_run("whole", "part");
+        CHECK(records("part", "val_loss").count == 3);
+    }
+}
+
+TEST(resume_with_flags) {
+    succeed("echo 'The quick brown fox jumps over the lazy dog, and then over it again.' > a.txt; sed s/fox/cat/ a.txt "
+            "> b.txt; cp a.txt moved.txt");
+    REFUSED("--resume needs --out", TINY "--resume");
+    TRAIN(TINY "--data a.txt --schedule constant --warmup 0 --steps 6 --out whole");
+    TRAIN(TINY "--data a.txt --schedule constant --warmup 0 --out part --resume");
+    Bytes log = contents("part/log.jsonl");
+    REFUSED("part|--resume", TINY "--out part");
+    REFUSED("--dim is 32|has 16", "--out part --resume --steps 6 --dim 32");
+    REFUSED("b.txt|trained on", "--out part --resume --steps 6 --data b.txt");
+    REFUSED("--config|differs", "--out part --resume --steps 6 --config %s/llama", shell_word(fixtures.s).s);
+    CHECK(strstr(TRAIN("--out part --resume").out, "has finished") && equal(contents("part/log.jsonl").at, log.at));
+
+    succeed("cp -RP part reseeded");
+    const char *out = TRAIN(TINY "--out part --resume --steps 6 --data moved.txt --eval-tokens 2").out;
+    CHECK(strstr(out, "--steps from 3 to 6") && strstr(out, "--data from") && !strstr(out, "--batch from"));
+    check_same_run("whole", "part");
+    succeed(text("cd reseeded && %s", COMMAND("--out . --resume --steps 4 --seed 2")).s);
+    CHECK(number(records("reseeded", "loss").at[3], "loss") != number(records("whole", "loss").at[3], "loss"));
+}
+
+TEST(keep_and_latest) {
+    TRAIN(TINY "--steps 2 --save-every 2 --out run");
+    put_text("run/step-000002/notes.txt", "mine");
+    TRAIN("--out run --resume --steps 7");
+    CHECK(equal(
+        succeed("cd run; echo * step-000002/*; readlink latest").out,
+        "latest log.jsonl settings.json step-000002 step-000006 step-000007 step-000002/notes.txt\nstep-000007\n"));
+    TRAIN(TINY "--save-every 0 --out last");
+    CHECK(equal(succeed("echo last/step*").out, "last/step-000003\n"));
+}
+
+TEST(damaged_checkpoint_is_skipped) {
+    TRAIN(TINY "--steps 4 --save-every 2 --out whole");
+    static const char *const files[] = {"model.safetensors", "trainer/adam_m.bin", "trainer/adam_v.bin", STATE_FILE,
+                                        CHECKSUM_FILE};
+    for (size_t i = 0; i < 3 * LENGTH(files); i += 2) {
+        succeed("rm -rf part; cp -RP whole part");
+        Text path = text("part/step-000004/%s", files[i / 3]);
+        Bytes file = contents(path.s);
+        file.at[file.size / 2] ^= (char)(i % 3 == 0);
+        put_file(path.s, file.at, i % 3 == 1 ? file.size - 4 : file.size);
+        if (i % 3 == 2) unlink(path.s);
+        CHECK(strstr(TRAIN("--out part --resume").out, "skipped     part/step-000004"));
+        CHECK(is_folder("part/step-000004.damaged"));
+        check_same_run("whole", "part");
+    }
+    succeed("rm part/step-00000?/model.safetensors");
+    REFUSED("no whole checkpoint|model.safetensors is missing", "--out part --resume");
+    CHECK(records("part", "loss").count == 4);
+}
+
+TEST(failed_write_leaves_the_last_checkpoint) {
+    TRAIN(TINY "--schedule constant --warmup 0 --steps 5 --out whole");
+    TRAIN(TINY "--schedule constant --warmup 0 --keep 1 --out part");
+    check_refusal(shell(text("ulimit -f 20; %s", COMMAND("--out part --resume --steps 4")).s), "a save",
+                  "model.safetensors|cannot write");
+    CHECK(!exists("part/step-000004") && !*find_damage("part/latest").s);
+    TRAIN("--out part --resume --steps 5");
+    CHECK(!exists("part/step-000004.partial"));
+    check_same_run("whole", "part");
+}
+
+TEST(divergence_names_the_step_and_the_checkpoint) {
+    REFUSED("step 2 is not finite|no checkpoint", TINY "--lr 1e30 --out early");
+    TRAIN(TINY "--out run");
+    REFUSED("step 5 is not finite|run/step-000003|--resume", "--out run --resume --steps 9 --lr 1e30");
+    CHECK(records("run", "loss").count == 4 && !*find_damage("run/latest").s && !exists("run/step-000005"));
+}
+
+static void wait_for_a_step(const char *out) {
+    Text log = text("%s/log.jsonl", out);
+    for (struct stat s; stat(log.s, &s) || !s.st_size;) usleep(1000);
+}
+
+// Slow enough that few steps pass before a signal lands, and endless.
+#define ENDLESS TINY "--batch 64 --schedule constant --warmup 0 --steps 1000000000 --eval-every 0 "
+
+TEST(signals_save_and_stop) {
+    const int signals[] = {SIGINT, SIGTERM};
+    for (size_t i = 0; i < LENGTH(signals); i++) {
+        succeed("rm -rf whole 'my run'");
+        pid_t child = start_shell(text("exec %s", COMMAND(ENDLESS "--out 'my run'")).s);
+        wait_for_a_step("my run");
+        kill(child, signals[i]);
+        Result r = finish_shell(child);
+        CHECK(r.status == 75 && strstr(r.out, "--out 'my run' --resume"));
+        size_t steps = records("my run", "loss").count;
+        CHECK(is_folder(checkpoint_path("my run", steps).s));
+        TRAIN("--out 'my run' --resume --steps %zu", steps + 2);
+        TRAIN(ENDLESS "--steps %zu --out whole", steps + 2);
+        check_same_run("whole", "my run");
+    }
+}
+
+TEST(one_run_to_a_folder) {
+    pid_t child = start_shell(text("exec %s > /dev/null", COMMAND(ENDLESS "--out run")).s);
+    wait_for_a_step("run");
+    Result second = shell(COMMAND(ENDLESS "--steps 1 --out run --resume"));
+    kill(child, SIGKILL);
+    finish_shell(child);
+    check_refusal(second, "a second run", "another train_moe");
+    TRAIN(ENDLESS "--steps 1 --out run --resume");
+    CHECK(records("run", "loss").count == 1);
+}

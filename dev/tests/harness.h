@@ -1,0 +1,264 @@
+// The test runner: TEST, CHECK, comparisons, and ways to run the trainer as a user does.
+// Each test is a process of its own, in an empty folder of its own.
+#pragma once
+#include <sys/wait.h>
+
+typedef struct {
+    const char *name;
+    void (*run)(void);
+} Test;
+
+static Test tests[256];
+static size_t test_count;
+
+#define TEST(name)                                              \
+    static void test_##name(void);                              \
+    __attribute__((constructor)) static void add_##name(void) { \
+        assert(test_count < LENGTH(tests));                     \
+        tests[test_count++] = (Test){#name, test_##name};       \
+    }                                                           \
+    static void test_##name(void)
+
+PRINTF_LIKE(1) __attribute__((noreturn)) static void fail(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    printf("    ");
+    vprintf(format, args);
+    va_end(args);
+    putchar('\n');
+    fflush(stdout);
+    _exit(1);
+}
+
+#define CHECK(condition) ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Numbers
+
+// Memory that lasts as long as the test, of exactly the size asked for.
+static void *take(size_t count, size_t size) {
+    static void **blocks;
+    static size_t block_count;
+    blocks = reallocate(blocks, block_count + 1, sizeof *blocks);
+    return blocks[block_count++] = allocate(count, size);
+}
+
+static uint64_t draws;
+static size_t random_between(size_t least, size_t most) { return least + random_bits(7, draws++) % (most - least + 1); }
+
+static float *random_floats(size_t count) {
+    float *x = take(count, sizeof *x);
+    for (size_t i = 0; i < count; i++) x[i] = random_normal(7, draws++);
+    return x;
+}
+
+static float *nans(size_t count) { return memset(take(count, sizeof(float)), 0xFF, count * sizeof(float)); }
+static double *zeros(size_t count) { return take(count, sizeof(double)); }
+
+static double *widen(const float *x, size_t count) {
+    double *wide = zeros(count);
+    for (size_t i = 0; i < count; i++) wide[i] = x[i];
+    return wide;
+}
+
+// The largest difference, over the largest expected value. Infinite if anything is NaN.
+static double error_of(const float *got, const double *want, size_t count) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (isnan(got[i] - want[i])) return INFINITY;
+        error = fmax(error, fabs(got[i] - want[i]));
+        size = fmax(size, fabs(want[i]));
+    }
+    return error ? error / size : 0;
+}
+
+static void check_close(const char *what, const float *got, const double *want, size_t count, double tolerance) {
+    double error = error_of(got, want, count);
+    if (!(error <= tolerance)) fail("%s: error %.2e, and %.0e is allowed", what, error, tolerance);
+}
+
+static void check_near(const char *what, double got, double want, double tolerance) {
+    if (!(fabs(got - want) <= tolerance * fabs(want))) fail("%s is %.9g, not %.9g", what, got, want);
+}
+
+static bool same_bits(const void *a, const void *b, size_t count) { return memcmp(a, b, count * sizeof(float)) == 0; }
+
+static void use_threads(int count) {
+#ifdef _OPENMP
+    omp_set_num_threads(count);
+#else
+    (void)count;
+#endif
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Files and commands
+
+static Text trainer, fixtures;
+
+static void put_file(const char *path, const void *content, size_t size) {
+    write_file(path, (Bytes){(char *)content, size});
+}
+static void put_text(const char *path, const char *content) { put_file(path, content, strlen(content)); }
+
+static Bytes contents(const char *path) {
+    Bytes file = read_file(path), kept = {memcpy(take(file.size + 1, 1), file.at, file.size), file.size};
+    free(file.at);
+    return kept;
+}
+
+static bool same_files(const char *a, const char *b) {
+    Bytes x = contents(a), y = contents(b);
+    return x.size == y.size && memcmp(x.at, y.at, x.size) == 0;
+}
+
+// Changes the first `from` in a file.
+static void edit_file(const char *path, const char *from, const char *to) {
+    Bytes file = contents(path), edited;
+    const char *at = memmem(file.at, file.size, from, strlen(from));
+    if (!at) fail("%s has no %s", path, from);
+    FILE *f = print_into(&edited);
+    fwrite(file.at, 1, (size_t)(at - file.at), f);
+    fputs(to, f);
+    fwrite(at + strlen(from), 1, file.size - (size_t)(at - file.at) - strlen(from), f);
+    write_printed(f, &edited, ".", path);
+}
+
+static void put_shard(const char *path, const int *tokens, size_t count, size_t width) {
+    int32_t *file = take(SHARD_HEADER + count * width, 1);
+    file[0] = width == 2 ? 20240520 : 20240801, file[1] = width == 2 ? 1 : 7, file[2] = (int32_t)count;
+    for (size_t i = 0; i < count; i++) memcpy((char *)file + SHARD_HEADER + i * width, &tokens[i], width);
+    put_file(path, file, SHARD_HEADER + count * width);
+}
+
+// A shard whose token i is first + i, or that modulo `vocab`.
+static void put_counting_shard(const char *path, size_t first, size_t count, size_t vocab) {
+    int *tokens = take(count, sizeof *tokens);
+    for (size_t i = 0; i < count; i++) tokens[i] = (int)((first + i) % vocab);
+    put_shard(path, tokens, count, vocab > 1 << 16 ? 4 : 2);
+}
+
+static Json *keep_json(Json *j) {
+    static Json *kept;
+    CHECK(j);
+    j->next = kept;
+    return kept = j;
+}
+
+static Json *parse(const char *source) {
+    Text why;
+    Json *j = json_try_parse((Bytes){(char *)source, strlen(source)}, &why);
+    if (!j) fail("%s: %s", why.s, source);
+    return keep_json(j);
+}
+
+static double number(const Json *object, const char *key) {
+    const Json *j = json_get(object, key);
+    if (!j || j->type != JSON_NUMBER) fail("there is no number \"%s\"", key);
+    return j->number;
+}
+
+typedef struct {
+    const Json *at[512];
+    size_t count;
+} Records;
+
+// The records of a run's log that have this key.
+static Records records(const char *out, const char *key) {
+    Records found = {0};
+    for (char *line = contents(text("%s/log.jsonl", out).s).at, *end; (end = strchr(line, '\n')); line = end + 1) {
+        *end = 0;
+        const Json *record = parse(line);
+        CHECK(found.count < LENGTH(found.at));
+        if (json_get(record, key)) found.at[found.count++] = record;
+    }
+    return found;
+}
+
+typedef struct {
+    int status;
+    const char *out, *err;
+} Result;
+
+static pid_t start_shell(const char *command) {
+    Text line = text("exec > .stdout 2> .stderr; %s", command);
+    pid_t child = fork();
+    if (child == 0) _exit(execl("/bin/sh", "sh", "-c", line.s, (char *)NULL));
+    return child;
+}
+
+static Result finish_shell(pid_t child) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child);
+    return (Result){WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), contents(".stdout").at,
+                    contents(".stderr").at};
+}
+
+static Result shell(const char *command) { return finish_shell(start_shell(command)); }
+
+static Result succeed(const char *command) {
+    Result r = shell(command);
+    if (r.status || *r.err) fail("`%s` exited with %d: %s", command, r.status, r.err);
+    return r;
+}
+
+// Flags that keep a run short. Those of a test come later, and win.
+#define QUICK "--peak-tflops 1 --sample-tokens 0 "
+#define TINY \
+    "--layers 2 --dim 16 --heads 2 --experts 4 --expert-dim 8 --seq-len 8 --batch 4 --steps 3 --eval-tokens 40 "
+
+#define COMMAND(...) text("%s " QUICK "%s", trainer.s, text(__VA_ARGS__).s).s
+#define TRAIN(...) succeed(COMMAND(__VA_ARGS__))
+
+// A refusal is status 1 and one line on stderr, which has each of the |-separated phrases.
+static void check_refusal(Result r, const char *command, const char *phrases) {
+    bool ok = r.status == 1 && starts_with(r.err, "train_moe: ") && strchr(r.err, '\n') == r.err + strlen(r.err) - 1;
+    for (int i = 0; *choice_name(phrases, i).s; i++) ok = ok && strstr(r.err, choice_name(phrases, i).s);
+    if (!ok) fail("`%s` should be refused with \"%s\", but exited with %d: %s", command, phrases, r.status, r.err);
+}
+
+#define REFUSED(phrases, ...) check_refusal(shell(COMMAND(__VA_ARGS__)), text(__VA_ARGS__).s, phrases)
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Running
+
+static bool run_test(const Test *test) {
+    Text folder = text("%s/test_moe.XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
+    CHECK(mkdtemp(folder.s));
+    pid_t child = fork(); // safe, because this process never starts OpenMP's threads
+    if (child == 0) {
+        CHECK(chdir(folder.s) == 0);
+        alarm(600);
+        test->run();
+        exit(0);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child);
+    if (WIFSIGNALED(status)) printf("    ended by signal %d\n", WTERMSIG(status));
+    printf("%s %s\n", status ? "FAIL" : "ok  ", test->name);
+    if (status) printf("    its files are in %s\n", folder.s);
+    else if (fork() == 0) _exit(execlp("rm", "rm", "-rf", folder.s, (char *)NULL));
+    else wait(NULL);
+    return status == 0;
+}
+
+static int run_tests(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    Text self = absolute_path(argv[0]);
+    *strrchr(self.s, '/') = 0;
+    trainer = text("%s %s", getenv("RUNNER") ? getenv("RUNNER") : "", shell_word(text("%s/train_moe", self.s).s).s);
+    fixtures = absolute_path(getenv("FIXTURES") ? getenv("FIXTURES") : "dev/fixtures");
+
+    size_t passed = 0, failed = 0;
+    for (int a = argc > 1; a < argc; a++) {
+        size_t before = passed + failed;
+        for (const Test *t = tests; t < tests + test_count; t++)
+            if (a == 0 || equal(t->name, argv[a])) ++*(run_test(t) ? &passed : &failed);
+        if (passed + failed > before) continue;
+        fprintf(stderr, "There is no test \"%s\". The tests are:\n", argv[a]);
+        for (const Test *t = tests; t < tests + test_count; t++) fprintf(stderr, "  %s\n", t->name);
+        return 2;
+    }
+    printf("%zu passed, %zu failed\n", passed, failed);
+    return failed > 0;
+}
