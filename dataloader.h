@@ -143,7 +143,7 @@ static void check_spool(bool ok) {
 // Moves a text from its own map to the spool, as 16-bit tokens.
 static void spool_text(Corpus *corpus, Source *s) {
     if (!corpus->spool) {
-        Text path = text("%s/train_moe.XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
+        Text path = text("%s/train_moe.XXXXXX", environment("TMPDIR", "/tmp"));
         int fd = mkstemp(path.s);
         check_spool(fd >= 0 && unlink(path.s) == 0 && (corpus->spool = fdopen(fd, "w+")));
     }
@@ -331,6 +331,7 @@ typedef struct {
 // The B sequences from `position` on, as inputs and targets (B, T).
 static void load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
     size_t T = loader->T, sequences = stream_sequences(loader->stream, T);
+    assert(sequences);
     for (size_t b = 0; b < B; b++) {
         size_t epoch = (position + b) / sequences, i = (position + b) % sequences;
         if (loader->shuffle) i = permute(i, sequences, random_bits(random_key(loader->seed, "data"), epoch));

@@ -48,7 +48,7 @@ static Run *bare_run(const char *flags) {
 }
 
 #define FOR_TENSORS(t, run) \
-    for (const Tensor *t = (run)->plan.tensors.at; (t) < (run)->plan.tensors.at + (run)->plan.tensors.count; (t)++)
+    for (const Tensor *(t) = (run)->plan.tensors.at; (t) < (run)->plan.tensors.at + (run)->plan.tensors.count; (t)++)
 
 static Model *model_of(const Run *run) { return run->device.model; }
 static float *state_of(const Run *run, State state, const Tensor *t) { return model_of(run)->states[t->index][state]; }
@@ -60,9 +60,9 @@ static Text name_of(const Tensor *t) {
 static Run *small_run(const char *flags) {
     Run *run = bare_run(text(SMALL "%s", flags).s);
     FOR_TENSORS(t, run)
-    for (size_t i = 0; i < t->size; i++)
-        state_of(run, WEIGHTS, t)[i] =
-            (t->role == GAIN ? 1.f : 0.f) + (t->role == BIAS ? 0.1f : 0.3f) * random_normal(t->index, i);
+        for (size_t i = 0; i < t->size; i++)
+            state_of(run, WEIGHTS, t)[i] =
+                (t->role == GAIN ? 1.f : 0.f) + (t->role == BIAS ? 0.1f : 0.3f) * random_normal(t->index, i);
     size_t N = run->options.batch * run->options.seq_len;
     run->inputs = take(N + 1, sizeof(int));
     run->targets = run->inputs + 1;
@@ -95,7 +95,7 @@ static void step(Run *run, size_t number) {
 // A tolerance of 0 asks for the same values.
 static void check_same_state(const Run *a, const Run *b, State state, double tolerance) {
     FOR_TENSORS(t, a)
-    check_close(name_of(t).s, state_of(a, state, t), widen(state_of(b, state, t), t->size), t->size, tolerance);
+        check_close(name_of(t).s, state_of(a, state, t), widen(state_of(b, state, t), t->size), t->size, tolerance);
 }
 
 static void check_same_totals(Totals a, Totals b, const Config *c, double tolerance) {
@@ -224,9 +224,9 @@ static void check_fixture(const char *name) {
     load_batch(run->inputs, run->targets, &run->loader, 0, run->options.batch);
     accumulate(run);
     FOR_TENSORS(t, run)
-    if (t->role != BIAS)
-        check_close(text("%s: gradient of %s", name, name_of(t).s).s, state_of(run, GRADIENTS, t),
-                    widen(state_of(gradients, WEIGHTS, t), t->size), t->size, 2e-5);
+        if (t->role != BIAS)
+            check_close(text("%s: gradient of %s", name, name_of(t).s).s, state_of(run, GRADIENTS, t),
+                        widen(state_of(gradients, WEIGHTS, t), t->size), t->size, 2e-5);
 
     TRAIN("%s --out %s.run", flags.s, name);
     Records steps = records(text("%s.run", name).s, "loss");

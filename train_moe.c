@@ -834,7 +834,7 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 // ---------------------------------------------------------------------------------------------------------------------
 // The model: embedding, layers, norm, head
 
-// A batch without targets stops before the head, and leaves the totals alone.
+// Without totals, it stops before the head.
 static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
@@ -844,14 +844,14 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
         Layer *l = &m->layers[i];
         attention_half_forward(m, l, batch.B, batch.T);
         mlp_half_forward(m, l, i + 1 < c->layers ? l[1].x : m->x, batch.B, batch.T, choose);
-        if (!batch.targets || !l->w.router) continue;
+        if (!totals || !l->w.router) continue;
         router_losses(totals, totals->load + (i - c->dense_layers) * c->experts, m->s.per_token, l->routing, batch.B,
                       batch.T, c);
         lap("router");
     }
     rmsnorm_forward(m->head_in, m->x, m->w.final_norm, N, C, (float)c->norm_eps);
     lap("rmsnorm");
-    if (batch.targets)
+    if (totals)
         totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
                                   batch.targets, batch.weight, N, c->vocab, C);
 }

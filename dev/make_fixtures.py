@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 STEPS, BATCH, SEQ_LEN, VOCAB, EXPERTS = 3, 3, 11, 29, 5
 AUX_LOSS, Z_LOSS, BIAS_RATE = 0.5, 0.1, 0.01
-LR, BETAS, EPS, WEIGHT_DECAY, CLIP = 0.01, (0.8, 0.9), 1e-4, 0.3, 0.5
+# Adam magnifies rounding in a near-zero gradient by LR / EPS, so EPS is large.
+LR, BETAS, EPS, WEIGHT_DECAY, CLIP = 0.01, (0.8, 0.9), 2e-3, 0.3, 0.5
 MARGIN = 1e-4  # between the last expert chosen and the next, so that rounding cannot change the choice
 
 COMMON: dict[str, Any] = {
@@ -138,7 +139,7 @@ def write_fixture(model_type: str, folder: Path) -> None:
     groups = [{"params": [w], "weight_decay": WEIGHT_DECAY if w.dim() > 1 else 0} for w in trained.values()]
     optimizer = torch.optim.AdamW(groups, lr=LR, betas=BETAS, eps=EPS)
     tokens = torch.randint(VOCAB, (STEPS * BATCH * SEQ_LEN + 1,))
-    steps = []
+    steps: list[dict[str, float]] = []
     for inputs, targets in zip(tokens[:-1].view(STEPS, BATCH, -1), tokens[1:].view(STEPS, -1), strict=True):
         loss = nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets)
         aux = sum((r.aux_loss() / len(routers) for r in routers), torch.zeros(()))

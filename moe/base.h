@@ -73,6 +73,11 @@ static inline bool ends_with(const char *s, const char *suffix) {
     return strlen(s) >= strlen(suffix) && equal(s + strlen(s) - strlen(suffix), suffix);
 }
 
+static inline const char *environment(const char *name, const char *otherwise) {
+    const char *value = getenv(name);
+    return value && *value ? value : otherwise;
+}
+
 // s with its first `from` changed to `to`.
 static inline Text replace(const char *s, const char *from, const char *to) {
     const char *at = strstr(s, from);

@@ -176,7 +176,7 @@ static Config config_read(ConfigFile f) {
     c.max_positions = config_count(f, "max_position_embeddings", 0);
     c.rope_theta = read_rope_theta(f, type);
     c.norm_eps = config_number(f, "rms_norm_eps", type->eps);
-    c.tie_embeddings = config_number(f, "tie_word_embeddings", false);
+    c.tie_embeddings = config_number(f, "tie_word_embeddings", false) != 0;
     if (type->experts_key) read_experts(&c, f, type);
     if (c.dense_layers) c.dense_dim = config_size(f, "intermediate_size", REQUIRED);
     return c;

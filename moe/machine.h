@@ -72,9 +72,10 @@ static inline double measure_peak(void) {
         {
             Vec half = vsplat(opaque), sums[CHAINS];
             for (size_t i = 0; i < CHAINS; i++) sums[i] = vsplat(opaque);
-            for (size_t round = 0; round < ROUNDS; round++)
+            for (size_t round = 0; round < ROUNDS; round++) {
 #pragma GCC unroll 24
                 for (size_t i = 0; i < CHAINS; i++) sums[i] = vfma(sums[i], half, half);
+            }
 #pragma GCC unroll 24
             for (size_t i = 0; i < CHAINS; i++) total += vsum(sums[i]);
             flops += 2.0 * VL * CHAINS * ROUNDS;

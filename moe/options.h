@@ -103,15 +103,16 @@ static const Option option_table[] = {
 static_assert(LENGTH(option_table) <= MAX_OPTIONS, "Options.given has a place for each");
 static_assert(sizeof(Family) == sizeof(int) && sizeof(Schedule) == sizeof(int), "a choice is stored as an int");
 
-#define FOR_OPTIONS(option)                                                                               \
-    for (const Option *option = option_table; (option) < option_table + LENGTH(option_table); (option)++) \
+#define FOR_OPTIONS(option)                                                                                 \
+    for (const Option *(option) = option_table; (option) < option_table + LENGTH(option_table); (option)++) \
         if ((option)->type != HEADING)
 
 static bool is_model_flag(const Option *option) { return option->field < sizeof(Config); }
 
 // Was the flag of this field of o on the command line?
 static bool given(const Options *o, const void *field) {
-    FOR_OPTIONS(option) if ((const char *)o + option->field == field) return o->given[option - option_table];
+    FOR_OPTIONS(option)
+        if ((const char *)o + option->field == field) return o->given[option - option_table];
     return false;
 }
 
@@ -209,7 +210,8 @@ static size_t edit_distance(const char *a, const char *b) {
 
 static const Option *option_named(const char *flag) {
     const Option *nearest = option_table + 1;
-    FOR_OPTIONS(option) if (edit_distance(flag, option->flag) < edit_distance(flag, nearest->flag)) nearest = option;
+    FOR_OPTIONS(option)
+        if (edit_distance(flag, option->flag) < edit_distance(flag, nearest->flag)) nearest = option;
     if (equal(flag, nearest->flag)) return nearest;
     if (edit_distance(flag, nearest->flag) <= 2) die("there is no --%s; did you mean --%s?", flag, nearest->flag);
     die("there is no --%s; --help lists the flags", flag);
@@ -238,7 +240,8 @@ static Options options_parse(int argc, char **argv) {
 }
 
 static void options_free(Options *o) {
-    FOR_OPTIONS(option) if (option->type == PATH || option->type == STRING) option_set(o, option, NULL);
+    FOR_OPTIONS(option)
+        if (option->type == PATH || option->type == STRING) option_set(o, option, NULL);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

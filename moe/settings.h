@@ -43,8 +43,8 @@ static void model_from_flags(Options *o, const Config *base, size_t vocab) {
         if (!base->experts) o->model.top_k = flags.model.top_k, o->model.expert_dim = o->model.dense_layers = AUTO;
         if (!base->dense_dim) o->model.dense_dim = AUTO;
         FOR_OPTIONS(option)
-        if (is_model_flag(option) && o->given[option - option_table])
-            option_set(o, option, option_get(&flags, option).s);
+            if (is_model_flag(option) && o->given[option - option_table])
+                option_set(o, option, option_get(&flags, option).s);
     } else {
         o->model.norm_eps = 1e-6;
     }
@@ -78,7 +78,7 @@ static void check_same_model(const Config *asked, const Config *saved, const cha
                           : asked->qk_norm != saved->qk_norm         ? "use_qk_norm"
                                                                      : NULL;
     FOR_OPTIONS(option)
-    if (is_model_flag(option) && !equal(option_get(&a, option).s, option_get(&b, option).s)) differs = option->flag;
+        if (is_model_flag(option) && !equal(option_get(&a, option).s, option_get(&b, option).s)) differs = option->flag;
     if (differs)
         die("--config %s differs in %s from the model in %s; drop the flag, or use another --out", config, differs,
             folder);
@@ -103,7 +103,7 @@ static void check_family(const Config *c) {
 static void check_model(const Config *c) {
     Options probe = {.model = *c};
     FOR_OPTIONS(option) // a config.json and the rules above have the same limits as the flags
-    if (is_model_flag(option)) option_set(&probe, option, option_get(&probe, option).s);
+        if (is_model_flag(option)) option_set(&probe, option, option_get(&probe, option).s);
     check_family(c);
     if (c->heads % c->kv_heads) die("--kv-heads %zu does not divide --heads %zu; change one", c->kv_heads, c->heads);
     if (c->head_dim % 2) die("--head-dim %zu is odd, and RoPE turns pairs of channels; make it even", c->head_dim);

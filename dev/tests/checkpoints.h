@@ -72,7 +72,7 @@ TEST(damaged_checkpoint_is_skipped) {
         succeed("rm -rf part; cp -RP whole part");
         Text path = text("part/step-000004/%s", files[i / 3]);
         Bytes file = contents(path.s);
-        file.at[file.size / 2] ^= (char)(i % 3 == 0);
+        if (i % 3 == 0) file.at[file.size / 2]++;
         put_file(path.s, file.at, i % 3 == 1 ? file.size - 4 : file.size);
         if (i % 3 == 2) unlink(path.s);
         CHECK(strstr(TRAIN("--out part --resume").out, "skipped     part/step-000004"));

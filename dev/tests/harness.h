@@ -158,8 +158,9 @@ static double number(const Json *object, const char *key) {
     return j->number;
 }
 
+enum { MAX_RECORDS = 4096 };
 typedef struct {
-    const Json *at[512];
+    const Json *at[MAX_RECORDS];
     size_t count;
 } Records;
 
@@ -169,7 +170,7 @@ static Records records(const char *out, const char *key) {
     for (char *line = contents(text("%s/log.jsonl", out).s).at, *end; (end = strchr(line, '\n')); line = end + 1) {
         *end = 0;
         const Json *record = parse(line);
-        CHECK(found.count < LENGTH(found.at));
+        CHECK(found.count < MAX_RECORDS);
         if (json_get(record, key)) found.at[found.count++] = record;
     }
     return found;
@@ -223,7 +224,7 @@ static void check_refusal(Result r, const char *command, const char *phrases) {
 // Running
 
 static bool run_test(const Test *test) {
-    Text folder = text("%s/test_moe.XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
+    Text folder = text("%s/test_moe.XXXXXX", environment("TMPDIR", "/tmp"));
     CHECK(mkdtemp(folder.s));
     pid_t child = fork(); // safe, because this process never starts OpenMP's threads
     if (child == 0) {
@@ -246,8 +247,8 @@ static int run_tests(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     Text self = absolute_path(argv[0]);
     *strrchr(self.s, '/') = 0;
-    trainer = text("%s %s", getenv("RUNNER") ? getenv("RUNNER") : "", shell_word(text("%s/train_moe", self.s).s).s);
-    fixtures = absolute_path(getenv("FIXTURES") ? getenv("FIXTURES") : "dev/fixtures");
+    trainer = text("%s %s", environment("RUNNER", ""), shell_word(text("%s/train_moe", self.s).s).s);
+    fixtures = absolute_path(environment("FIXTURES", "dev/fixtures"));
 
     size_t passed = 0, failed = 0;
     for (int a = argc > 1; a < argc; a++) {
