@@ -74,8 +74,7 @@ static bool parse_shard(Source *s) {
     s->stored = (size_t)header[2];
     if (s->map_size != SHARD_HEADER + s->stored * s->width)
         die("%s: the header promises %zu tokens but %zu follow; the file was cut short or added to, so copy or "
-            "tokenize "
-            "it again",
+            "tokenize it again",
             s->path, s->stored, (s->map_size - SHARD_HEADER) / s->width);
     return true;
 }
@@ -87,9 +86,7 @@ static void refuse_other_formats(const Source *s) {
     } formats[] = {
         {"\x1F\x8B", ".gz", "is compressed with gzip; unpack it first"},
         {"\x28\xB5\x2F\xFD", ".zst", "is compressed with zstd; unpack it first"},
-        {"\xFD"
-         "7zXZ",
-         ".xz", "is compressed with xz; unpack it first"},
+        {"\3757zXZ", ".xz", "is compressed with xz; unpack it first"},
         {NULL, ".bz2", "is compressed with bzip2; unpack it first"},
         {"PAR1\x15", ".parquet", "is Parquet; export its text column to text files"},
         {NULL, ".jsonl", "is JSONL, whose keys and escapes would be learned as text; export it with `jq -r .text`"},
@@ -206,7 +203,13 @@ typedef struct Ancestor {
 
 static void add_path(Corpus *corpus, const char *path, const Corpus *except, const Ancestor *up) {
     struct stat info;
-    if (stat(path, &info)) die("%s: cannot read: %s; check the path", path, strerror(errno));
+    bool found = stat(path, &info) == 0;
+    if (!found && !(up && errno == ENOENT)) die("%s: cannot read: %s; check the path", path, strerror(errno));
+    // A link to nowhere is no data, and nor is the folder of a run, which may be this one.
+    if (!found || (up && exists(text("%s/log.jsonl", path).s) && exists(text("%s/settings.json", path).s))) {
+        corpus->skipped++;
+        return;
+    }
     for (const Ancestor *a = up; a; a = a->up)
         if (a->info->st_dev == info.st_dev && a->info->st_ino == info.st_ino) return;
     for (size_t i = 0; except && i < except->count; i++)
@@ -221,10 +224,7 @@ static void add_path(Corpus *corpus, const char *path, const Corpus *except, con
     } else if (S_ISREG(info.st_mode) ? info.st_size == 0 : up != NULL) {
         corpus->skipped++;
     } else if (!add_file(corpus, path, &info)) {
-        if (!up)
-            die("%s has NUL bytes, so it is neither UTF-8 text nor an llm.c token shard; if it is text, save it as "
-                "UTF-8",
-                path);
+        if (!up) die("%s has NUL bytes, and is no llm.c token shard; if it is text, save it as UTF-8", path);
         corpus->skipped++;
     }
 }
@@ -232,7 +232,7 @@ static void add_path(Corpus *corpus, const char *path, const Corpus *except, con
 // `pattern` is a file, a folder or a glob. Files that are in `except` are left out.
 static Corpus corpus_open(const char *flag, const char *pattern, const Corpus *except) {
     Corpus corpus = {0};
-    if (exists(pattern) || !strpbrk(pattern, "*?[")) {
+    if (!is_glob(pattern)) {
         add_path(&corpus, pattern, except, NULL);
     } else {
         glob_t found;

@@ -478,6 +478,8 @@ TEST(schedules) {
     o.schedule = WSD;
     check_near("the fall", learning_rate(&o, 105), 0.4, 1e-12);
     CHECK(learning_rate(&o, 90) == 1 && learning_rate(&o, 91) < 1 && learning_rate(&o, 110) == 0.2);
+    o.decay_steps = 1000;
+    check_near("a fall that is longer than the run", learning_rate(&o, 60), 0.6, 1e-12);
 }
 
 TEST(step_that_is_not_finite_changes_nothing) {

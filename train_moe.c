@@ -941,7 +941,8 @@ static double learning_rate(const Options *o, size_t step) {
     double height = 1, left = (double)(o->steps - step);
     if (step <= o->warmup) return o->lr * (double)step / (double)o->warmup;
     if (o->schedule == COSINE) height = (1 - cos(M_PI * left / (double)(o->steps - o->warmup))) / 2;
-    if (o->schedule == WSD && left < (double)o->decay_steps) height = left / (double)o->decay_steps;
+    double decay = (double)min_size(o->decay_steps, o->steps - o->warmup);
+    if (o->schedule == WSD && left < decay) height = left / decay;
     return height == 1 ? o->lr : o->min_lr + (o->lr - o->min_lr) * height;
 }
 
@@ -960,8 +961,7 @@ static void update_selection_bias(Device d, const size_t *load, float rate) {
     }
 }
 
-// Takes the next step, unless its loss or gradient is not finite: then the weights, moments and position stay as they
-// were.
+// Takes the next step. If its loss or gradient is not finite, the weights, moments and position stay as they were.
 static StepReport train_step(Run *run) {
     const Options *o = &run->options;
     Device d = run->device;
@@ -997,7 +997,7 @@ static void evaluate(Run *run) {
     Totals totals = fresh_totals(run);
     size_t tokens = run->validation.tokens - 1;
     for (size_t first = 0; first < tokens;) {
-        if (stop_requested()) return;
+        if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
         size_t T = min_size(o->seq_len, tokens - first), B = min_size(o->micro_batch, (tokens - first) / T);
         stream_read(run->inputs, run->validation, first, B * T, o->model.vocab);
         stream_read(run->targets, run->validation, first + 1, B * T, o->model.vocab);
@@ -1005,6 +1005,8 @@ static void evaluate(Run *run) {
         first += B * T;
     }
     log_evaluation(&run->log, &run->progress, &totals, tokens);
+    if (o->steps && !isfinite(totals.loss))
+        stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
 }
 
 static bool due(size_t step, size_t every) { return every && step % every == 0; }
@@ -1014,7 +1016,11 @@ static void train(Run *run) {
     size_t first_step = run->progress.step;
     while (run->progress.step < o->steps) {
         StepReport report = train_step(run);
-        if (!report.finite) stop_diverged(run, &report);
+        if (!report.finite)
+            stop_diverged(run,
+                          text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing",
+                               run->progress.step + 1, report.totals.loss / (double)report.tokens, report.grad_norm)
+                              .s);
         log_step(&run->log, &run->progress, &report, o->steps);
 
         size_t step = run->progress.step;

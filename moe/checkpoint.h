@@ -65,6 +65,10 @@ static uint64_t file_checksum(const char *path) {
 
 static Text checksum_text(uint64_t sum) { return text("%016llx", (unsigned long long)sum); }
 
+static void list_checksum(JsonWriter *list, const char *folder, const char *name) {
+    json_put_string(list, name, checksum_text(file_checksum(text("%s/%s", folder, name).s)).s);
+}
+
 // Closes a stream from print_into, and saves what it printed.
 static void write_printed(FILE *f, Bytes *printed, const char *folder, const char *name) {
     fclose(f);
@@ -159,7 +163,8 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
     f = print_into(&printed);
     write_trainer_state(f, d.plan, o, tokenizer, progress, data);
     write_printed(f, &printed, folder.s, STATE_FILE);
-    json_put_string(&checksums, STATE_FILE, checksum_text(file_checksum(text("%s/" STATE_FILE, folder.s).s)).s);
+    list_checksum(&checksums, folder.s, STATE_FILE);
+    if (tokenizer->files[0].at) list_checksum(&checksums, folder.s, tokenizer_files[0]);
     json_end(&checksums);
     write_printed(checksums.f, &sums, folder.s, CHECKSUM_FILE);
 
@@ -175,14 +180,15 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
 // ---------------------------------------------------------------------------------------------------------------------
 // Loading
 
-// What is wrong with a checkpoint, or "" if it is whole.
-static Text find_damage(const char *folder) {
+// What is wrong with a checkpoint, or "" if it is whole. Its weights alone are good without trainer/.
+static Text find_damage(const char *folder, bool with_trainer) {
     Text path = text("%s/" CHECKSUM_FILE, folder), damage = {""};
-    if (!exists(path.s)) return text(CHECKSUM_FILE " is missing");
+    if (!exists(path.s)) return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
     Bytes source = read_file(path.s);
     Json *sums = json_try_parse(source, &damage);
     if (!json_get(sums, STATE_FILE)) damage = text(CHECKSUM_FILE " is damaged");
     for (const Json *file = sums ? sums->first : NULL; file && !*damage.s; file = file->next) {
+        if (!with_trainer && starts_with(file->key, "trainer/")) continue;
         path = text("%s/%.200s", folder, file->key);
         if (!exists(path.s)) damage = text("%.200s is missing", file->key);
         else if (!equal(checksum_text(file_checksum(path.s)).s, json_text(file)))
@@ -194,19 +200,18 @@ static Text find_damage(const char *folder) {
 }
 
 // The step of the newest whole checkpoint in `out`, or SIZE_MAX if it has no checkpoints. Damaged ones are named.
-static size_t newest_whole_checkpoint(const char *out, FILE *notes) {
+static size_t newest_whole_checkpoint(const char *out, bool with_trainer, FILE *notes) {
     Steps steps = list_checkpoints(out, "");
     size_t found = SIZE_MAX;
     Text first_damage = {""};
     for (size_t i = 0; i < steps.count && found == SIZE_MAX; i++) {
-        Text folder = checkpoint_path(out, steps.at[i]), damage = find_damage(folder.s);
+        Text folder = checkpoint_path(out, steps.at[i]), damage = find_damage(folder.s, with_trainer);
         if (!*damage.s) found = steps.at[i];
         else fprintf(notes, "skipped     %s: %s\n", folder.s, damage.s);
         if (i == 0) first_damage = text("in %s, %s", folder.s, damage.s);
     }
     if (steps.count && found == SIZE_MAX)
-        die("%s has no whole checkpoint: %s; restore it from a copy, or start afresh in another --out", out,
-            first_damage.s);
+        die("%s has no whole checkpoint: %s; restore it from a copy, or start a new run", out, first_damage.s);
     free(steps.at);
     return found;
 }

@@ -24,6 +24,13 @@ static inline bool is_folder(const char *path) {
     return stat(path, &s) == 0 && S_ISDIR(s.st_mode);
 }
 
+static inline bool is_glob(const char *path) { return strpbrk(path, "*?[") && !exists(path); }
+
+static inline bool same_place(const char *a, const char *b) {
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
 static inline Text absolute_path(const char *path) {
     Text here;
     return *path == '/' || !getcwd(here.s, sizeof here.s) ? text("%s", path) : text("%s/%s", here.s, path);
@@ -32,8 +39,7 @@ static inline Text absolute_path(const char *path) {
 static inline void check_write(bool ok, const char *path) {
     if (!ok)
         die("%s: cannot write: %s; make room or mend the permissions. Earlier checkpoints are whole, and --resume goes "
-            "on "
-            "from the newest",
+            "on from the newest",
             path, strerror(errno));
 }
 

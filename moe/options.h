@@ -19,7 +19,8 @@ typedef struct {
     Schedule schedule;
     DeviceChoice device;
     bool resume, no_shuffle, recompute, profile, dry_run;
-    bool given[MAX_OPTIONS]; // by row of the table: was it on the command line?
+    bool given[MAX_OPTIONS]; // by row of the table: was it on this command line?
+    bool typed[MAX_OPTIONS]; // or on an earlier one of this run?
 } Options;
 
 typedef enum { HEADING, COUNT, REAL, CHOICE, SWITCH, PATH, STRING } OptionType;
@@ -55,7 +56,7 @@ static const Option option_table[] = {
     {"dense-layers",   COUNT,  AT(model.dense_layers),   "auto",  "leading layers without experts; auto is 1 in those two families", 0, 1024},
     {"dense-dim",      COUNT,  AT(model.dense_dim),      "auto",  "width of their MLP; auto is that of a token's experts together", 0, 1 << 20},
     {"routed-scale",   REAL,   AT(model.routed_scale),   "1",     "multiplies the gates, in glm4_moe", 1e-3, 1e3},
-    {"config",         PATH,   AT(config),               NULL,    "take the flags above from this Hugging Face config.json", .once = true},
+    {"config",         PATH,   AT(config),               NULL,    "take the flags above from this Hugging Face config.json"},
     {"Start from"},
     {"init",           PATH,   AT(init),                 NULL,    "take the weights of this model folder, or of this run's newest checkpoint"},
     {"resume",         SWITCH, AT(resume),               "false", "go on from the newest whole checkpoint in --out, if there is one", .once = true},
@@ -109,12 +110,14 @@ static_assert(sizeof(Family) == sizeof(int) && sizeof(Schedule) == sizeof(int), 
 
 static bool is_model_flag(const Option *option) { return option->field < sizeof(Config); }
 
-// Was the flag of this field of o on the command line?
-static bool given(const Options *o, const void *field) {
-    FOR_OPTIONS(option)
-        if ((const char *)o + option->field == field) return o->given[option - option_table];
-    return false;
+static size_t option_row(const Options *o, const void *field) {
+    size_t row = 0;
+    while (option_table[row].type == HEADING || (const char *)o + option_table[row].field != field) row++;
+    return row;
 }
+
+static bool given(const Options *o, const void *field) { return o->given[option_row(o, field)]; }
+static bool typed(const Options *o, const void *field) { return o->typed[option_row(o, field)]; }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Values, to and from text
@@ -226,7 +229,8 @@ static Options options_parse(int argc, char **argv) {
         else if (equal(argv[i], "--version")) puts("train_moe " VERSION);
         if (help || equal(argv[i], "--version")) exit(0);
         if (!starts_with(argv[i], "--"))
-            die("\"%s\" is not a flag; put a glob or a prompt in quotes, and see --help for examples", argv[i]);
+            die("\"%s\" is not a flag; put a glob or a prompt in quotes, and turn a switch off with --flag=false",
+                argv[i]);
 
         const char *equals = strchr(argv[i], '=');
         const Option *option = option_named(text("%.*s", (int)strcspn(argv[i] + 2, "="), argv[i] + 2).s);
@@ -234,7 +238,7 @@ static Options options_parse(int argc, char **argv) {
         if (next && (i + 1 == argc || (option->type != STRING && starts_with(argv[i + 1], "--"))))
             die("--%s needs a value: %s", option->flag, option->help);
         option_set(&o, option, next ? argv[++i] : equals ? equals + 1 : "true");
-        o.given[option - option_table] = true;
+        o.given[option - option_table] = o.typed[option - option_table] = true;
     }
     return o;
 }
@@ -254,7 +258,14 @@ static Text option_key(const Option *option) {
     return key;
 }
 
-// Paths are made absolute, so that a run can be resumed from another folder.
+// Paths are saved absolute, so that a run can be resumed from another folder. Before a glob, ours must not be one too.
+static Text saved_path(const char *path) {
+    if (*path == '/' || !is_glob(path)) return absolute_path(path);
+    Text here = absolute_path(""), escaped = {""};
+    for (const char *s = here.s; *s; s++) escaped = text("%s%s%c", escaped.s, strchr("*?[\\", *s) ? "\\" : "", *s);
+    return text("%s%s", escaped.s, path);
+}
+
 static void options_write(JsonWriter *w, const Options *o) {
     FOR_OPTIONS(option) {
         FILE *f = json_key(w, option_key(option).s);
@@ -262,23 +273,32 @@ static void options_write(JsonWriter *w, const Options *o) {
         bool is_string = option->type == PATH || option->type == STRING;
         const char *string = is_string ? *(char *const *)((const char *)o + option->field) : value.s;
         if (!string) fputs("null", f);
-        else if (option->type == PATH) json_write_string(f, absolute_path(string).s);
+        else if (option->type == PATH) json_write_string(f, saved_path(string).s);
         else if (is_string || option->type == CHOICE || equal(string, "auto")) json_write_string(f, string);
         else fputs(string, f);
     }
+    size_t count = 0;
+    fputc('[', json_key(w, "given"));
+    FOR_OPTIONS(option)
+        if (o->typed[option - option_table]) fprintf(w->f, "%s\"%s\"", count++ ? ", " : "", option_key(option).s);
+    fputc(']', w->f);
 }
 
-// Takes over a run's saved settings, but for those that were given, and reports each of those that differs.
-static void options_inherit(Options *o, const Json *saved, FILE *changes) {
-    Options before = {0};
+// Saved settings. A flag that they lack, being older than it, has its default.
+static Options options_read(const Json *settings) {
+    Options o = {0};
+    const Json *list = json_get(settings, "given");
     FOR_OPTIONS(option) {
-        const Json *value = json_get(saved, option_key(option).s);
-        if (option->once || is_model_flag(option) || (!value && option->initial)) continue;
-        option_set(&before, option, value ? value->string : NULL);
-        Text was = option_get(&before, option), is = option_get(o, option);
-        if (!o->given[option - option_table]) option_set(o, option, value ? value->string : NULL);
-        else if (!equal(was.s, option->type == PATH ? absolute_path(is.s).s : is.s))
-            fprintf(changes, "changed     --%s from %s to %s\n", option->flag, was.s, is.s);
+        const Json *value = json_get(settings, option_key(option).s);
+        option_set(&o, option, value && value->string ? value->string : option->initial);
+        for (const Json *key = list ? list->first : NULL; key; key = key->next)
+            if (equal(json_text(key), option_key(option).s)) o.typed[option - option_table] = true;
     }
-    options_free(&before);
+    return o;
+}
+
+static void option_copy(Options *to, const Options *from, const Option *option) {
+    if (option->type == PATH || option->type == STRING)
+        option_set(to, option, *(char *const *)((const char *)from + option->field));
+    else option_set(to, option, option_get(from, option).s);
 }

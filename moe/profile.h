@@ -1,4 +1,4 @@
-// Time and FLOPs by operation, for --profile. A lap costs one reading of the clock, so it is always taken.
+// Time and FLOPs by operation, for --profile.
 #pragma once
 #include "gemm.h"
 

@@ -13,7 +13,7 @@ static const unsigned char own_source[] = {
 };
 
 typedef struct {
-    Options options;
+    Options options, saved; // those of this run, and those that it had before --resume
     const char *program;
     Plan plan;
     Memory memory;
@@ -24,7 +24,7 @@ typedef struct {
 
     Text origin;                  // the folder that the weights come from, or "" for fresh ones
     const ModelType *origin_type; // how they are spelled there
-    bool resumed, running;
+    bool resumed, running, assumes_bytes;
     Bytes notes; // lines for the banner, from before it
 
     Corpus data, val_data;
@@ -67,18 +67,17 @@ static void adopt_origin(Run *run, ConfigFile file) {
     run->tokenizer = tokenizer_read(run->origin.s, file.json);
 }
 
-static void start_from_checkpoint(Run *run, size_t step, FILE *notes) {
+static void start_from_checkpoint(Run *run, size_t step) {
     Options *o = &run->options;
     run->last_saved = run->origin = checkpoint_path(o->out, step);
     run->resumed = true;
     Text path = text("%s/" STATE_FILE, run->origin.s);
     Json *state = read_trainer_state(&run->progress, &run->mark, path.s);
-    const Json *settings = json_get(state, "settings");
-    options_inherit(o, settings, notes);
+    run->saved = options_read(json_get(state, "settings"));
+    inherit_settings(o, &run->saved, true, step > 0);
     adopt_origin(run, (ConfigFile){json_get(state, "config"), path.s});
     if (o->seq_len != AUTO) // with another length, go on from the same token
-        run->progress.position =
-            ceil_div(run->progress.position * state_count(settings, "seq_len", path.s), o->seq_len);
+        run->progress.position = ceil_div(run->progress.position * run->saved.seq_len, o->seq_len);
     json_free(state);
 }
 
@@ -86,16 +85,26 @@ static void start_from_init(Run *run, FILE *notes) {
     const char *init = run->options.init;
     if (!is_folder(init))
         die("--init %s is not a folder; give a run's folder, or a downloaded model's with its config.json", init);
-    run->origin = text("%s", init);
-    if (!exists(text("%s/config.json", init).s)) {
-        size_t step = newest_whole_checkpoint(init, notes);
-        if (step == SIZE_MAX) die("--init %s has neither a config.json nor a checkpoint; check the path", init);
-        run->origin = checkpoint_path(init, step);
-    }
+    size_t step = newest_whole_checkpoint(init, false, notes);
+    run->origin = step == SIZE_MAX ? text("%s", init) : checkpoint_path(init, step);
+    if (step == SIZE_MAX && !exists(text("%s/config.json", init).s))
+        die("--init %s has neither a config.json nor a checkpoint; check the path", init);
     Text path = text("%s/config.json", run->origin.s);
     Json *config = json_read(path.s);
     adopt_origin(run, (ConfigFile){config, path.s});
     json_free(config);
+}
+
+// For a run that ended before its first checkpoint.
+static void recall_flags(Run *run, FILE *notes) {
+    Text path = text("%s/settings.json", run->options.out);
+    if (!exists(path.s)) return;
+    Json *settings = json_read(path.s);
+    run->saved = options_read(settings);
+    inherit_settings(&run->options, &run->saved, false, false);
+    fprintf(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s\n",
+            path.s);
+    json_free(settings);
 }
 
 static bool holds_run(const char *out) {
@@ -108,11 +117,15 @@ static void choose_model(Run *run) {
     Options *o = &run->options;
     FILE *notes = print_into(&run->notes);
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
+    if (o->out &&
+        (exists(text("%s/model.safetensors", o->out).s) || exists(text("%s/model.safetensors.index.json", o->out).s)))
+        die("--out %s is a model's folder; give the folder of a run, or a new one", o->out);
     if (o->out && !o->resume && !o->dry_run && holds_run(o->out))
         die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
     if (o->resume && !o->dry_run && holds_run(o->out)) log_open(&run->log, o->out); // lock it before reading it
-    size_t step = o->resume ? newest_whole_checkpoint(o->out, notes) : SIZE_MAX;
-    if (step != SIZE_MAX) start_from_checkpoint(run, step, notes);
+    size_t step = o->resume ? newest_whole_checkpoint(o->out, true, notes) : SIZE_MAX;
+    if (o->resume && step == SIZE_MAX) recall_flags(run, notes);
+    if (step != SIZE_MAX) start_from_checkpoint(run, step);
     else if (o->init) start_from_init(run, notes);
     else {
         Config base = o->config ? read_config_flag(o->config) : o->model;
@@ -136,15 +149,17 @@ static void choose_tokenizer(Run *run) {
     if (has_shards && fresh && !o->config && !given(o, &o->model.vocab))
         die("token shards do not record their vocabulary; give its size with --vocab");
     if (has_text && run->tokenizer.kind == OTHER_TOKENIZER)
-        die("the model in %s has a tokenizer of its own, and text is read only as bytes; give --data as llm.c token "
-            "shards",
+        die("the model in %s has a tokenizer of its own, and text is read only as bytes; give token shards",
             run->origin.s);
-    if (run->data.text_files && run->data.text_files < run->data.count && o->model.vocab != BYTE_VOCAB)
-        die("--data %s mixes token shards with text, which is read as bytes; pick one kind with a glob such as '*.bin'",
-            o->data);
-    if (run->tokenizer.kind == NO_TOKENIZER && (has_text || (fresh && !has_shards))) run->tokenizer = byte_tokenizer();
-    if (run->tokenizer.kind == BYTE_TOKENIZER && o->model.vocab < BYTE_VOCAB)
-        die("text is read as %d ids, which a vocabulary of %zu cannot hold; raise --vocab", BYTE_VOCAB, o->model.vocab);
+    if (has_text && has_shards && o->model.vocab != BYTE_VOCAB)
+        die("--data and --val-data mix token shards with text, which is read as bytes; give only one kind");
+    if (has_text && o->model.vocab < BYTE_VOCAB)
+        die("text is read as %d ids, and the vocabulary has %zu; give token shards, or a model with a larger --vocab",
+            BYTE_VOCAB, o->model.vocab);
+    if (run->tokenizer.kind == NO_TOKENIZER && (has_text || (fresh && !has_shards && o->model.vocab >= BYTE_VOCAB))) {
+        run->tokenizer = byte_tokenizer();
+        run->assumes_bytes = !fresh;
+    }
 }
 
 // What is held out does not depend on whether or how often it is evaluated, and a resumed run keeps it.
@@ -155,8 +170,7 @@ static void split_data(Run *run) {
     DataMark mark = {tokens, corpus_digest(&run->data, o->model.vocab), tokens - held_out};
     if (run->progress.step && (mark.tokens != run->mark.tokens || mark.digest != run->mark.digest))
         die("--data %s (%zu tokens) is not what %s was trained on (%zu tokens%s); give that data, or train on this "
-            "with "
-            "--init and another --out",
+            "with --init and another --out",
             o->data ? o->data : "[our own source]", tokens, run->origin.s, run->mark.tokens,
             tokens == run->mark.tokens ? ", but other ones" : "");
     if (!run->progress.step) run->mark = mark;
@@ -172,8 +186,7 @@ static void split_data(Run *run) {
         die("--data has %zu tokens to train on, and one sequence needs %zu; give more data, or lower --seq-len",
             train.tokens, o->seq_len + 1);
     if (o->eval_every && (tokens || o->val_data) && run->validation.tokens < 2)
-        die("there are %zu tokens to validate on, and a loss needs 2; give more --data or --val-data, or --eval-every "
-            "0",
+        die("there are %zu tokens to validate on, and a loss needs 2; give more data, or --eval-every 0",
             run->validation.tokens);
     // A token costs a third as much to evaluate as to train on, so this keeps evaluation under a tenth of the time.
     count_default(&o->eval_every, round_up(4 * run->validation.tokens / (o->batch * o->seq_len) + 1, 200));
@@ -183,7 +196,8 @@ static void open_data(Run *run) {
     const Options *o = &run->options;
     if (o->val_data) run->val_data = corpus_open("--val-data", o->val_data, NULL);
     // The same path for both is taken at its word: someone wants the loss on the training data.
-    bool same = o->data && o->val_data && equal(o->data, o->val_data);
+    bool same = o->data && o->val_data &&
+                (same_place(o->data, o->val_data) || equal(saved_path(o->data).s, saved_path(o->val_data).s));
     if (o->data) run->data = corpus_open("--data", o->data, same ? NULL : &run->val_data);
     else if (o->steps) run->data = corpus_of_bytes("our own source", own_source, sizeof own_source);
     choose_tokenizer(run);
@@ -281,6 +295,7 @@ static void print_model(const Run *run) {
 static void print_banner(const Run *run) {
     const Options *o = &run->options;
     fputs(run->notes.at, stdout);
+    if (run->resumed) print_changes(o, &run->saved);
     print_model(run);
     printf("memory      %s\n", memory_text(&run->memory).s);
     printf("device      cpu%s: %s, %s, %zu thread%s, peak %.0f GFLOP/s\n",
@@ -291,7 +306,7 @@ static void print_banner(const Run *run) {
         size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
         printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.sources->path,
                human_count((double)run->loader.stream.tokens).s, human_count((double)run->validation.tokens).s);
-        if (run->data.skipped) printf("; %zu hidden, empty or binary files skipped", run->data.skipped);
+        if (run->data.skipped) printf("; skipped %zu that are hidden, empty, binary or runs", run->data.skipped);
         printf("\nplan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
                (double)sequences / (double)stream_sequences(run->loader.stream, o->seq_len));
         if (o->micro_batch < o->batch) printf(", %zu sequences at a time", o->micro_batch);
@@ -301,6 +316,9 @@ static void print_banner(const Run *run) {
         puts("note        there is no tokenizer, so none is saved and nothing is sampled");
     if (run->tokenizer.kind == OTHER_TOKENIZER)
         puts("note        the model's tokenizer is not bytes, so nothing is sampled");
+    if (run->assumes_bytes)
+        puts(
+            "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
     if (o->out) printf("output      %s\n", o->out);
     putchar('\n');
 }
@@ -342,7 +360,9 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
         return false;
     }
     if (run->resumed && run->progress.step >= o->steps) {
-        printf("%s has finished, at step %zu; a larger --steps trains it for longer\n", o->out, run->progress.step);
+        printf(
+            "%s has finished, at step %zu; a larger --steps trains it for longer, and --init evaluates or samples it\n",
+            o->out, run->progress.step);
         return false;
     }
     check_memory(run, machine_memory());
@@ -359,7 +379,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
     run->targets = allocate(o->micro_batch * o->seq_len, sizeof(int));
     run->load = allocate(moe_layers(&o->model) * o->model.experts, sizeof *run->load);
 
-    catch_signals();
+    catch_signals(o->steps > 0);
     if (o->steps || o->out) open_output(run);
     print_banner(run);
     run->saved_at = now();
@@ -377,7 +397,12 @@ static Totals fresh_totals(Run *run) {
 
 static bool save_is_overdue(const Run *run) { return now() - run->saved_at >= SAVE_SECONDS; }
 
+static bool is_saved(const Run *run) {
+    return equal(run->last_saved.s, checkpoint_path(run->options.out, run->progress.step).s);
+}
+
 static void save(Run *run) {
+    if (is_saved(run)) return;
     run->progress.elapsed = now() - run->log.began;
     log_sync(&run->log);
     checkpoint_save(run->device, &run->options, &run->tokenizer, run->progress, run->mark);
@@ -398,13 +423,13 @@ static Text resume_command(const Run *run) {
     return text("%s --out %s --resume", shell_word(run->program).s, shell_word(run->options.out).s);
 }
 
-static void stop_diverged(const Run *run, const StepReport *report) {
-    Text what = text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing",
-                     run->progress.step + 1, report->totals.loss / (double)report->tokens, report->grad_norm);
+static void stop_diverged(const Run *run, const char *what) {
     if (!*run->last_saved.s)
-        die("%s. There is no checkpoint yet; start again with a lower --lr or a longer --warmup", what.s);
-    die("%s. The last good checkpoint is %s; go on with `%s` and a lower --lr, or a new --seed to pass a bad batch",
-        what.s, run->last_saved.s, resume_command(run).s);
+        die("%s. There is no checkpoint yet; start again with a lower --lr or a longer --warmup", what);
+    die("%s. The last good checkpoint is %s; go on with `%s` and a lower --lr, or a new --seed to pass a bad batch%s",
+        what, run->last_saved.s, resume_command(run).s,
+        is_saved(run) ? ". If that fails too, its own update did the harm: move it away, to go back to the one before"
+                      : "");
 }
 
 static void print_next_steps(const Run *run) {
@@ -431,6 +456,7 @@ static int run_finish(Run *run) {
     corpus_close(&run->val_data);
     tokenizer_free(&run->tokenizer);
     options_free(&run->options);
+    options_free(&run->saved);
     void *blocks[] = {run->plan.tensors.at, run->notes.at, run->inputs, run->targets, run->load};
     for (size_t i = 0; i < LENGTH(blocks); i++) free(blocks[i]);
     return stopped ? EXIT_STOPPED : 0;

@@ -31,7 +31,7 @@ static void model_defaults(Config *c, size_t vocab) {
     count_default(&c->expert_dim, c->dim);
     count_default(&c->shared_experts, like_deepseek);
     count_default(&c->dense_layers, c->layers > 1 ? like_deepseek : 0);
-    count_default(&c->dense_dim, (c->top_k + c->shared_experts) * c->expert_dim);
+    count_default(&c->dense_dim, ((c->top_k ? c->top_k : 2) + c->shared_experts) * c->expert_dim);
     tidy_config(c);
 }
 
@@ -43,8 +43,7 @@ static void model_from_flags(Options *o, const Config *base, size_t vocab) {
         if (!base->experts) o->model.top_k = flags.model.top_k, o->model.expert_dim = o->model.dense_layers = AUTO;
         if (!base->dense_dim) o->model.dense_dim = AUTO;
         FOR_OPTIONS(option)
-            if (is_model_flag(option) && o->given[option - option_table])
-                option_set(o, option, option_get(&flags, option).s);
+            if (is_model_flag(option) && o->given[option - option_table]) option_copy(o, &flags, option);
     } else {
         o->model.norm_eps = 1e-6;
     }
@@ -116,6 +115,33 @@ static void check_model(const Config *c) {
     if (c->dense_layers && !c->dense_dim) die("--dense-dim is 0; give the dense layers a width");
     if (3. * (double)c->layers * (double)c->experts * (double)c->expert_dim * (double)c->dim > 1e16)
         die("the experts would have over 1e16 parameters; lower --experts, --expert-dim or --layers");
+}
+
+// A run that has taken no step starts over from the flags that it was given, and its rules apply afresh. One that has
+// keeps what they resolved to, but for those that follow from a flag that has now changed.
+static void inherit_settings(Options *o, const Options *saved, bool has_weights, bool has_stepped) {
+    FOR_OPTIONS(option) {
+        size_t row = (size_t)(option - option_table);
+        bool describes_weights = is_model_flag(option) || option->field == AT(config);
+        if (option->once || (has_weights && describes_weights)) continue;
+        o->typed[row] |= saved->typed[row];
+        if (has_weights && option->field == AT(init)) o->given[row] = false; // a job script passes it again
+        if (o->given[row] || !(has_stepped || o->typed[row])) continue;
+        option_copy(o, saved, option);
+        o->given[row] = !has_weights;
+    }
+    if (!typed(o, &o->min_lr) && o->lr != saved->lr) o->min_lr = NAN;
+    if (!typed(o, &o->micro_batch) && (o->batch != saved->batch || o->seq_len != saved->seq_len)) o->micro_batch = AUTO;
+}
+
+static void print_changes(const Options *o, const Options *saved) {
+    FOR_OPTIONS(option) {
+        if (option->once || is_model_flag(option) || option->field == AT(config)) continue;
+        Text was = option_get(saved, option), is = option_get(o, option);
+        bool same = equal(was.s, is.s) ||
+                    (option->type == PATH && (equal(was.s, saved_path(is.s).s) || same_place(was.s, is.s)));
+        if (!same) printf("changed     --%s from %s to %s\n", option->flag, was.s, is.s);
+    }
 }
 
 // The rules that need only the model. Those that need the data or the machine are applied where these are known.

@@ -1,4 +1,4 @@
-// Ctrl-C and SIGTERM ask the run to finish its step, save and stop.
+// Ctrl-C, SIGTERM and a closed terminal ask the run to finish its step, save and stop.
 #pragma once
 #include "base.h"
 #include <signal.h>
@@ -18,12 +18,14 @@ static void on_signal(int number) {
     }
 }
 
-static void catch_signals(void) {
+static void catch_signals(bool training) {
+    signal(SIGPIPE, SIG_IGN); // a closed pager must not cost the run
+    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+    if (!training) return;
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
-    signal(SIGPIPE, SIG_IGN); // a closed terminal or pager must not cost the run
-    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // but not under nohup
 }
 
 static bool stop_requested(void) { return stop_signal != 0; }

@@ -66,8 +66,8 @@ TEST(keep_and_latest) {
 
 TEST(damaged_checkpoint_is_skipped) {
     TRAIN(TINY "--steps 4 --save-every 2 --out whole");
-    static const char *const files[] = {"model.safetensors", "trainer/adam_m.bin", "trainer/adam_v.bin", STATE_FILE,
-                                        CHECKSUM_FILE};
+    static const char *const files[] = {"model.safetensors", "trainer/adam_m.bin", "trainer/adam_v.bin",
+                                        STATE_FILE,          CHECKSUM_FILE,        "tokenizer.json"};
     for (size_t i = 0; i < 3 * LENGTH(files); i += 2) {
         succeed("rm -rf part; cp -RP whole part");
         Text path = text("part/step-000004/%s", files[i / 3]);
@@ -89,17 +89,18 @@ TEST(failed_write_leaves_the_last_checkpoint) {
     TRAIN(TINY "--schedule constant --warmup 0 --keep 1 --out part");
     check_refusal(shell(text("ulimit -f 20; %s", COMMAND("--out part --resume --steps 4")).s), "a save",
                   "model.safetensors|cannot write");
-    CHECK(!exists("part/step-000004") && !*find_damage("part/latest").s);
+    CHECK(!exists("part/step-000004") && !*find_damage("part/latest", true).s);
     TRAIN("--out part --resume --steps 5");
     CHECK(!exists("part/step-000004.partial"));
     check_same_run("whole", "part");
 }
 
 TEST(divergence_names_the_step_and_the_checkpoint) {
+    REFUSED("validation loss after step 1 is not finite", TINY "--steps 1 --lr 1e38 --weight-decay 100");
     REFUSED("step 2 is not finite|no checkpoint", TINY "--lr 1e30 --out early");
     TRAIN(TINY "--out run");
     REFUSED("step 5 is not finite|run/step-000003|--resume", "--out run --resume --steps 9 --lr 1e30");
-    CHECK(records("run", "loss").count == 4 && !*find_damage("run/latest").s && !exists("run/step-000005"));
+    CHECK(records("run", "loss").count == 4 && !*find_damage("run/latest", true).s && !exists("run/step-000005"));
 }
 
 static void wait_for_a_step(const char *out) {
@@ -111,7 +112,8 @@ static void wait_for_a_step(const char *out) {
 #define ENDLESS TINY "--batch 64 --schedule constant --warmup 0 --steps 1000000000 --eval-every 0 "
 
 TEST(signals_save_and_stop) {
-    const int signals[] = {SIGINT, SIGTERM};
+    signal(SIGHUP, SIG_DFL);
+    const int signals[] = {SIGINT, SIGTERM, SIGHUP};
     for (size_t i = 0; i < LENGTH(signals); i++) {
         succeed("rm -rf whole 'my run'");
         pid_t child = start_shell(text("exec %s", COMMAND(ENDLESS "--out 'my run'")).s);
@@ -136,4 +138,53 @@ TEST(one_run_to_a_folder) {
     check_refusal(second, "a second run", "another train_moe");
     TRAIN(ENDLESS "--steps 1 --out run --resume");
     CHECK(records("run", "loss").count == 1);
+}
+
+TEST(signal_during_an_evaluation_saves_and_finishes_it) {
+    put_counting_shard("long.bin", 0, 40000, 23);
+    pid_t child = start_shell(text("exec %s", COMMAND(TINY "--vocab 23 --data long.bin --val-data ./long.bin "
+                                                           "--eval-tokens 0 --eval-every 1 --steps 999 --out run"))
+                                  .s);
+    wait_for_a_step("run");
+    kill(child, SIGTERM);
+    CHECK(finish_shell(child).status == 75 && records("run", "val_loss").count == records("run", "loss").count);
+}
+
+TEST(resume_before_the_first_step_or_checkpoint) {
+    TRAIN(TINY "--family glm4_moe --steps 40 --out whole");
+    succeed("cp -RP whole killed; rm -r killed/step-* killed/latest");
+    CHECK(strstr(TRAIN("--out killed --resume").out, "start over"));
+    check_same_run("whole", "killed");
+    TRAIN(TINY "--family glm4_moe --steps 0 --out fresh");
+    TRAIN("--out fresh --resume --steps 40");
+    check_same_run("whole", "fresh");
+}
+
+TEST(resume_moves_what_follows_from_a_changed_flag) {
+    TRAIN(TINY "--out run");
+    const char *out = TRAIN("--out run --resume --steps 4 --lr 1e-4 --batch 6 --init nowhere").out;
+    CHECK(strstr(out, "--min-lr from 0.003125 to 1e-05") && strstr(out, "--micro-batch from 4 to 6") &&
+          !strstr(out, "nowhere"));
+    TRAIN("--out run --resume --steps 5 --min-lr 0 --micro-batch 9");
+    out = TRAIN("--out run --resume --steps 6 --lr 1e-3 --micro-batch 9").out;
+    CHECK(!strstr(out, "--min-lr from") && !strstr(out, "--micro-batch from"));
+}
+
+TEST(resume_finds_its_data) {
+    succeed("mkdir 'd[1]'; cd 'd[1]'; seq 100 > a.txt; ln -s nowhere broken");
+    static const char *const flags[] = {"--data '*.txt'", "--data .", "--data a.txt --val-data ./a.txt"};
+    for (size_t i = 0; i < LENGTH(flags); i++) {
+        succeed(text("cd 'd[1]' && %s", COMMAND(TINY "%s --out runs/%zu", flags[i], i)).s);
+        TRAIN("--out 'd[1]/runs/%zu' --resume --steps 4", i);
+    }
+}
+
+TEST(init_takes_the_newest_weights) {
+    succeed("mkdir run; echo '{}' > run/config.json");
+    TRAIN(TINY "--save-every 2 --out run");
+    REFUSED("model's folder", TINY "--out run/latest --resume");
+    succeed("rm run/step-000003/trainer/adam_m.bin");
+    CHECK(strstr(TRAIN("--init run --steps 0").out, "weights     run/step-000003"));
+    succeed("rm -r run/step-*/trainer");
+    CHECK(strstr(TRAIN("--init run --steps 0").out, "weights     run/step-000003"));
 }

@@ -176,6 +176,8 @@ TEST(bad_data) {
     };
     for (size_t i = 0; i < LENGTH(cases); i++) REFUSED(cases[i][1], TINY "--data %s", cases[i][0]);
     REFUSED("257|--vocab", TINY "--vocab 256");
+    put_text("a.txt", "some text");
+    REFUSED("mix token shards with text", TINY "--vocab 1000 --data ids.bin --val-data a.txt");
     CHECK(!exists("runs"));
 }
 

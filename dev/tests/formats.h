@@ -147,7 +147,7 @@ TEST(tokenizer_travels_with_the_model) {
     CHECK(same_files("bytes/latest/tokenizer.json", "again/latest/tokenizer.json"));
 
     edit_file("bytes/latest/tokenizer.json", "\"merges\": []", "\"merges\": [\"a b\"]");
-    REFUSED("tokenizer of its own", "--init bytes --steps 1");
-    TRAIN("--init bytes --data a.bin --steps 1 --out other");
+    REFUSED("tokenizer of its own", "--init bytes/latest --steps 1");
+    TRAIN("--init bytes/latest --data a.bin --steps 1 --out other");
     CHECK(same_files("bytes/latest/tokenizer.json", "other/latest/tokenizer.json"));
 }
