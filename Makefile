@@ -2,15 +2,18 @@
 # make test         its tests
 # make lint         the formatters, linters and type checker
 #
-# OPENMP=0 builds without threads. ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3.
+# OPENMP=0 builds without threads, and MPI=0 without ranks.
+# ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3.
 # BIN=folder puts the programs, and what is generated for them, there. This file keeps to what GNU make 3.81 has.
 
 CFLAGS ?= -O3 -g
+MPICC ?= mpicc
 BIN ?= .
 GENERATED := $(if $(filter .,$(BIN)),build,$(BIN))
 
 # Prints the flags if a program builds with them. $(1) is the flags, $(2) a header, and $(3) an expression from it.
 HASH := \#
+COMMA := ,
 links = $(shell dir=$$(mktemp -d) && printf '$(HASH)include <$(2)>\nint main(void) { return $(3); }\n' > $$dir/probe.c && \
           $(CC) $$dir/probe.c $(1) -o $$dir/probe > /dev/null 2>&1 && echo '$(1)'; rm -rf $$dir)
 
@@ -26,12 +29,21 @@ OPENMP_FLAGS := $(or $(call openmp,-fopenmp),$(call libomp,$(shell brew --prefix
                      $(call libomp,/opt/homebrew/opt/libomp),$(call libomp,/usr/local/opt/libomp))
 endif
 
+# mpicc knows where MPI is, but the compiler stays ours. MPI=1 makes it an error to find none.
+ifneq ($(MPI),0)
+MPI_WORDS := $(shell $(MPICC) -show 2> /dev/null)
+MPI_FLAGS := $(call links,-DWITH_MPI $(patsubst -I%,-isystem %,$(wordlist 2,999,$(MPI_WORDS))),mpi.h,MPI_Init(0$(COMMA) 0))
+ifeq ($(MPI)$(MPI_FLAGS),1)
+$(error MPI=1, but $(CC) cannot build with what `$(MPICC) -show` prints; install libopenmpi-dev, or set MPICC)
+endif
+endif
+
 # The kernels ask for each fused multiply-add by name. Letting the compiler add more would make the bits depend on it.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -ffp-contract=off -fno-math-errno -I$(GENERATED)
 WARNINGS := -Wall -Wextra -Wno-missing-field-initializers
 NO_OPENMP := -fopenmp-simd -Wno-unknown-pragmas
 COMPILE := $(CC) $(LANGUAGE) $(WARNINGS) $(ARCH) $(CPPFLAGS) $(CFLAGS)
-LIBRARIES := $(or $(OPENMP_FLAGS),$(NO_OPENMP)) $(LDFLAGS) -lm
+LIBRARIES := $(or $(OPENMP_FLAGS),$(NO_OPENMP)) $(MPI_FLAGS) $(LDFLAGS) -lm
 
 SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
 TESTS := test_moe.c $(wildcard dev/tests/*.h)
@@ -60,7 +72,7 @@ test: $(BIN)/train_moe $(BIN)/test_moe
 
 lint: $(GENERATED)/own_source.inc
 	clang-format --dry-run --Werror $(SOURCES) $(TESTS)
-	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp
+	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp $(filter-out -L% -l% -Wl%,$(MPI_FLAGS))
 	shellcheck .ci/run
 	ruff check dev
 	ruff format --check dev

@@ -51,7 +51,7 @@ static Run *bare_run(const char *flags) {
     for (const Tensor *(t) = (run)->plan.tensors.at; (t) < (run)->plan.tensors.at + (run)->plan.tensors.count; (t)++)
 
 static Model *model_of(const Run *run) { return run->device.model; }
-static float *state_of(const Run *run, State state, const Tensor *t) { return model_of(run)->states[t->index][state]; }
+static float *state_of(const Run *run, State state, const Tensor *t) { return element(model_of(run), state, t, 0); }
 static Text name_of(const Tensor *t) {
     return t->place == OUTER ? text("%s", t->name) : text("%s.%zu", t->name, t->layer);
 }
@@ -306,7 +306,7 @@ TEST(same_bits_on_any_threads) {
     const char *flags =
         "--family glm4_moe --dim 20 --experts 6 --top-k 4 --expert-dim 70 --seq-len 35 --batch 2 --vocab 900";
     Run *first = NULL;
-    for (int repeat = 0; repeat < 20; repeat++) {
+    for (size_t repeat = 0; repeat < 20; repeat++) {
         use_threads(1 + repeat % 7);
         Run *run = small_run(flags);
         step(run, 1);
@@ -503,5 +503,14 @@ TEST(step_that_is_not_finite_changes_nothing) {
 #include "dev/tests/command_line.h"
 #include "dev/tests/data.h"
 #include "dev/tests/formats.h"
+#include "dev/tests/layout.h"
+#ifdef WITH_MPI
+#include "dev/tests/ranks.h"
+#endif
 
-int main(int argc, char **argv) { return run_tests(argc, argv); }
+int main(int argc, char **argv) {
+#ifndef WITH_MPI
+    puts("This build has no MPI, and so no tests that start ranks.");
+#endif
+    return run_tests(argc, argv);
+}

@@ -7,20 +7,22 @@
 // Outputs come first, and dx is the gradient of x. Gradients of weights are always added to. Every sum is cut into
 // chunks by shape alone and added in order, so that any number of threads gives the same bits.
 #include "moe/arena.h"
+#include "moe/lifecycle.h"
 #include "moe/profile.h"
-#include "moe/run.h"
 #include "moe/sample.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Sorting, which turns every scatter into a gather
 
 // A stable counting sort. Those of the n items with key g go to places offsets[g] to offsets[g + 1], and `order` names
-// the item in each place.
+// the item in each place. Items with a negative key are left out.
 static void sort_by_key(int *order, int *offsets, const int *keys, size_t n, size_t groups) {
     memset(offsets, 0, (groups + 1) * sizeof *offsets);
-    for (size_t i = 0; i < n; i++) offsets[keys[i]]++;
+    for (size_t i = 0; i < n; i++)
+        if (keys[i] >= 0) offsets[keys[i]]++;
     for (size_t g = 0; g < groups; g++) offsets[g + 1] += offsets[g];
-    for (size_t i = n; i-- > 0;) order[--offsets[keys[i]]] = (int)i;
+    for (size_t i = n; i-- > 0;)
+        if (keys[i] >= 0) order[--offsets[keys[i]]] = (int)i;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -443,7 +445,7 @@ typedef struct {
     int *offsets; // (E + 1) each expert's first row
     int *token;   // (R) each row's token
     float *gate;  // (R)
-    int *of_slot; // (N, K) each slot's row
+    int *of_slot; // (N, K) each slot's row, or -1 if its expert is on another rank
 } Rows;
 
 typedef struct {
@@ -457,11 +459,12 @@ typedef struct {
 static void sort_rows(Rows *rows, const int *ids, const float *gates, size_t N, size_t K) {
     sort_by_key(rows->token, rows->offsets, ids, N * K, rows->experts);
     rows->count = (size_t)rows->offsets[rows->experts];
+    memset(rows->of_slot, -1, N * K * sizeof *rows->of_slot);
 #pragma omp parallel for
     for (size_t r = 0; r < rows->count; r++) {
         int slot = rows->token[r];
         rows->of_slot[slot] = (int)r;
-        rows->gate[r] = gates[slot];
+        if (gates) rows->gate[r] = gates[slot];
         rows->token[r] = slot / (int)K;
     }
 }
@@ -472,7 +475,8 @@ static void combine(float *out, const float *add, const float *y, const int *of_
     for (size_t n = 0; n < N; n++) {
         if (!add) memset(out + n * C, 0, C * sizeof *out);
         else if (add != out) memcpy(out + n * C, add + n * C, C * sizeof *out);
-        for (size_t slot = n * K; slot < (n + 1) * K; slot++) add_to(out + n * C, y + (size_t)of_slot[slot] * C, C);
+        for (size_t slot = n * K; slot < (n + 1) * K; slot++)
+            if (of_slot[slot] >= 0) add_to(out + n * C, y + (size_t)of_slot[slot] * C, C);
     }
 }
 
@@ -542,7 +546,8 @@ static void experts_backward_gates(float *dgates, const Experts *e, size_t slots
 #pragma omp parallel for
     for (size_t slot = 0; slot < slots; slot++) {
         dgates[slot] = 0;
-        for (size_t i = 0; i < parts; i++) dgates[slot] += e->dgate[(size_t)e->rows.of_slot[slot] * parts + i];
+        for (size_t i = 0; e->rows.of_slot[slot] >= 0 && i < parts; i++)
+            dgates[slot] += e->dgate[(size_t)e->rows.of_slot[slot] * parts + i];
     }
 }
 
@@ -579,7 +584,7 @@ static double head_loss(float *dx, float *dw, float *logits, float *losses, cons
 // ---------------------------------------------------------------------------------------------------------------------
 // The model's memory
 
-// What a layer keeps for its backward pass. Under --recompute, layers share all of it but x and the chosen ids.
+// What a layer keeps for its backward pass. Under --recompute, layers share all of it but x and their choices.
 typedef struct {
     Weights w, dw;
     float *x, *attn_in;     // (N, C) the layer's input, and that normalised
@@ -588,14 +593,24 @@ typedef struct {
     float *middle, *mlp_in; // (N, C) the stream after attention, and that normalised
     float *mlp_h, *expert_h;
     Routing routing;
-    Rows rows;
+    Rows rows;        // of this rank's experts
+    Rows sent;        // under --ep: our tokens, sorted by the ranks that they go to,
+    Traffic *traffic; // (ep, ep) how many go from each rank to each,
+    float *guests;    // and the tokens that came here
 } Layer;
+
+// Tokens on their way to their experts. Each answer comes back in the place of what was asked.
+typedef struct {
+    float *x, *gates; // (tokens, C), (tokens, K)
+    int *ids;         // (tokens, K) among the experts of the rank that they go to, or -1
+} Parcels;
 
 typedef struct {
     const Plan *plan;
     const Config *c;
     Arena arena;
-    float *(*states)[NUM_STATES]; // by tensor
+    float *(*buckets)[NUM_STATES]; // weights and gradients whole, and of the moments this rank's shard
+    Capacity capacity;
     Layer *layers;
     Weights w, dw;       // the outer tensors
     float *turns;        // RoPE's table
@@ -606,127 +621,167 @@ typedef struct {
         float *dattended, *dqkv, *delta, *tiles;
         float *logits, *per_token, *chunk_dw, *squares;
         int *order, *offsets;
+        Parcels sent, received; // under --ep
+        float *sent_dout, *received_dout, *reduced;
+        int *destinations;
     } s;
 } Model;
 
 enum { NORM_CHUNK = 1 << 14 }; // elements of the gradient whose squares are summed together
 
-static void allocate_parameters(Model *m) {
-    static const Use uses[NUM_STATES] = {FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_OPTIMIZER};
-    const Tensors *tensors = &m->plan->tensors;
-    size_t largest_size = 0;
-    m->states = allocate(tensors->count, sizeof *m->states);
-    for (const Tensor *t = tensors->at; t < tensors->at + tensors->count; t++) {
-        float **states = m->states[t->index];
-        for (State s = WEIGHTS; s < (m->plan->train ? NUM_STATES : GRADIENTS); s++)
-            states[s] = arena_take(&m->arena, uses[s], t->size);
-        *tensor_in(t->place == OUTER ? &m->w : &m->layers[t->layer].w, t) = states[WEIGHTS];
-        *tensor_in(t->place == OUTER ? &m->dw : &m->layers[t->layer].dw, t) = states[GRADIENTS];
-        largest_size = max_size(largest_size, t->size);
-    }
-    if (m->c->tie_embeddings) m->w.head = m->w.embedding, m->dw.head = m->dw.embedding;
-    m->s.squares = arena_take(&m->arena, FOR_SCRATCH, ceil_div(largest_size, NORM_CHUNK));
+#include "moe/cpu_memory.h" // gives each of these its size, at start
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A layer's MLPs: the one that every token meets, if it has one, and this rank's routed experts
+
+static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
+    size_t H = mlp_width(m->c, (size_t)(l - m->layers));
+    return (Experts){{.count = N}, l->w.mlp_up, l->w.mlp_down, m->c->dim, H, l->mlp_h, m->s.a, m->s.dh, NULL};
 }
 
-static void *activation(Model *m, size_t elements) { return arena_take(&m->arena, FOR_ACTIVATIONS, elements); }
+static Experts experts_of(const Model *m, const Layer *l) {
+    size_t C = m->c->dim, H = m->c->expert_dim;
+    return (Experts){l->rows, l->w.expert_up, l->w.expert_down, C, H, l->expert_h, m->s.a, m->s.dh, m->s.dgate};
+}
 
-static size_t widest_mlp(const Config *c) { return max_size(mlp_width(c, 0), mlp_width(c, c->layers - 1)); }
+// Returns the stream that the routed experts add to. Without `out`, these compute only what backward needs.
+static const float *mlp_forward(Model *m, Layer *l, float *out, size_t N) {
+    Experts mlp = mlp_of(m, l, N);
+    if (!mlp.H) return l->middle;
+    experts_up(&mlp, l->mlp_in);
+    if (out) experts_down(out, l->middle, &mlp);
+    lap("mlp");
+    return out;
+}
 
-static void allocate_activations(Model *m) {
-    const Config *c = m->c;
-    size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim;
-    bool share = m->plan->recompute || !m->plan->train;
-    for (size_t i = 0; i < c->layers; i++) {
-        Layer *l = &m->layers[i], own = *l;
-        size_t E = share || is_moe_layer(c, i) ? c->experts : 0, R = E ? N * c->top_k : 0;
-        if (share && i > 0) {
-            *l = m->layers[0];
-            l->w = own.w, l->dw = own.dw;
-        } else {
-            l->attn_in = activation(m, N * C);
-            l->qkv = activation(m, N * qkv_width(c));
-            l->rotated = activation(m, N * qkv_width(c));
-            l->attended = activation(m, N * q_width(c));
-            l->lse = activation(m, N * c->heads);
-            l->middle = activation(m, N * C);
-            l->mlp_in = activation(m, N * C);
-            l->mlp_h = activation(m, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
-            l->expert_h = activation(m, R * 2 * c->expert_dim);
-            l->routing = (Routing){.logits = activation(m, N * E),
-                                   .p = activation(m, N * E),
-                                   .lse = activation(m, N),
-                                   .gates = activation(m, R),
-                                   .counts = activation(m, B * E)};
-            l->rows = (Rows){0, E, activation(m, E + 1), activation(m, R), activation(m, R), activation(m, R)};
+// Returns the gradient that the routed experts add to, if there is any yet.
+static const float *mlp_backward(Model *m, Layer *l, size_t N) {
+    Experts mlp = mlp_of(m, l, N);
+    if (!mlp.H) return NULL;
+    experts_backward_input(m->dnormed, m->dx, &mlp);
+    experts_backward_weights(l->dw.mlp_up, l->dw.mlp_down, m->dx, l->mlp_in, &mlp);
+    lap("mlp backward");
+    return m->dnormed;
+}
+
+static void routed_forward(Model *m, Layer *l, float *out, const float *add, Parcels in, size_t N) {
+    sort_rows(&l->rows, in.ids, in.gates, N, m->c->top_k);
+    Experts experts = experts_of(m, l);
+    experts_up(&experts, in.x);
+    if (out) experts_down(m->s.y, NULL, &experts);
+    lap("experts");
+    if (out) combine(out, add, m->s.y, l->rows.of_slot, N, m->c->top_k, m->c->dim);
+    lap("combine");
+}
+
+static void routed_backward_input(Model *m, Layer *l, float *dx, const float *add, float *dgates, const float *dout,
+                                  size_t N) {
+    Experts experts = experts_of(m, l);
+    experts_backward_input(m->s.y, dout, &experts);
+    experts_backward_gates(dgates, &experts, N * m->c->top_k);
+    lap("experts backward, input");
+    combine(dx, add, m->s.y, l->rows.of_slot, N, m->c->top_k, m->c->dim);
+    lap("combine");
+}
+
+static void routed_backward_weights(Model *m, Layer *l, const float *dout, const float *x) {
+    Experts experts = experts_of(m, l);
+    experts_backward_weights(l->dw.expert_up, l->dw.expert_down, dout, x, &experts);
+    lap("experts backward, weights");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Expert parallelism (--ep). To a token, the ranks of its group are like coarser experts: it is sorted by the ranks
+// that it needs, each sends back one summed row, and those are combined. moe/exchange.h has the plan.
+
+// Fills in l->sent, and tells the group our counts unless the choice is one that it has seen.
+static Exchange plan_exchange(Model *m, Layer *l, size_t N, bool new_choice) {
+    Group group = expert_group(m->plan->layout);
+    size_t K = m->c->top_k, F = m->capacity.fan_out;
+    Traffic *ours = l->traffic + group.me * group.size;
+    find_destinations(m->s.destinations, ours, l->routing.ids, N, K, l->rows.experts, group.size);
+    sort_rows(&l->sent, m->s.destinations, NULL, N, F);
+    if (new_choice) all_gather(l->traffic, group.size * sizeof *ours, group);
+    return exchange_plan(group, l->traffic, m->capacity);
+}
+
+static void gather_rows(float *out, const float *x, const Rows *rows, size_t C) {
+    embedding_forward(out, x, rows->token, rows->count, C);
+}
+
+static void pack_tokens(Model *m, const Layer *l) {
+    size_t K = m->c->top_k, local = l->rows.experts;
+    gather_rows(m->s.sent.x, l->mlp_in, &l->sent, m->c->dim);
+    gather_rows(m->s.sent.gates, l->routing.gates, &l->sent, K);
+#pragma omp parallel
+    for (size_t peer = 0; peer < l->sent.experts; peer++) {
+#pragma omp for nowait
+        for (size_t i = (size_t)l->sent.offsets[peer] * K; i < (size_t)l->sent.offsets[peer + 1] * K; i++) {
+            size_t id = (size_t)l->routing.ids[(size_t)l->sent.token[i / K] * K + i % K];
+            m->s.sent.ids[i] = id / local == peer ? (int)(id % local) : -1;
         }
-        l->x = activation(m, N * C);
-        l->routing.ids = activation(m, R);
     }
-    m->x = activation(m, N * C);
-    m->head_in = activation(m, N * C);
 }
 
-static void *scratch(Model *m, size_t elements) { return arena_take(&m->arena, FOR_SCRATCH, elements); }
-
-static void allocate_scratch(Model *m) {
-    const Config *c = m->c;
-    size_t N = m->plan->micro_batch * m->plan->seq_len, C = c->dim, R = N * c->top_k;
-    size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c));
-    m->s.a = scratch(m, hidden);
-    m->s.y = scratch(m, R * C);
-    m->s.tiles = scratch(m, thread_count() * attention_scratch(c->head_dim));
-    m->s.logits = scratch(m, min_size(N, HEAD_ROWS) * c->vocab);
-    m->s.per_token = scratch(m, N);
-    if (!m->plan->train) return;
-    m->dx = scratch(m, N * C);
-    m->dnormed = scratch(m, N * C);
-    m->s.dh = scratch(m, 2 * hidden);
-    m->s.dgate = scratch(m, R * ceil_div(c->expert_dim, GEMM_COLUMNS));
-    m->s.dgates = scratch(m, R);
-    m->s.dlogits = scratch(m, N * c->experts);
-    m->s.dattended = scratch(m, N * q_width(c));
-    m->s.dqkv = scratch(m, N * qkv_width(c));
-    m->s.delta = scratch(m, N * c->heads);
-    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(C, qkv_width(c)));
-    m->s.order = scratch(m, N);
-    m->s.offsets = scratch(m, c->vocab + 1);
+static Parcels post_tokens(Model *m, Layer *l, const Exchange *e, size_t pass) {
+    Parcels in = {l->guests, m->s.received.gates, m->s.received.ids};
+    post_all_to_all(OUTWARD, in.x, m->s.sent.x, m->c->dim, e, pass);
+    post_all_to_all(OUTWARD, in.gates, m->s.sent.gates, m->c->top_k, e, pass);
+    post_all_to_all(OUTWARD, in.ids, m->s.sent.ids, m->c->top_k, e, pass);
+    lap("all-to-all");
+    return in;
 }
 
-static Model *model_build(const Plan *plan, bool measure_only) {
-    Model *m = allocate(1, sizeof *m);
-    *m = (Model){.plan = plan, .c = &plan->config, .arena.measure_only = measure_only};
-    m->layers = allocate(m->c->layers, sizeof *m->layers);
-    allocate_parameters(m);
-    allocate_activations(m);
-    allocate_scratch(m);
-    m->turns = arena_take(&m->arena, FOR_WEIGHTS, plan->seq_len * m->c->head_dim);
-    if (!measure_only) rope_table(m->turns, plan->seq_len, m->c->head_dim, m->c->rope_theta);
-    return m;
+static void wait_for_exchange(void) {
+    wait_for_messages();
+    lap("all-to-all");
 }
 
-static void *model_create(const Plan *plan) { return model_build(plan, false); }
-
-static void model_destroy(void *model) {
-    Model *m = model;
-    arena_free(&m->arena);
-    free(m->states);
-    free(m->layers);
-    free(m);
+static void spread_forward(Model *m, Layer *l, float *out, size_t N, bool new_choice) {
+    Exchange e = plan_exchange(m, l, N, new_choice);
+    if (!out && e.passes > 1) { // a ring keeps nothing for backward
+        mlp_forward(m, l, NULL, N);
+        return;
+    }
+    const float *stream = NULL;
+    pack_tokens(m, l);
+    for (size_t pass = 0; pass < e.passes; pass++) {
+        Parcels in = post_tokens(m, l, &e, pass);
+        if (pass == 0) stream = mlp_forward(m, l, out, N); // while the tokens travel
+        wait_for_exchange();
+        routed_forward(m, l, out ? m->s.received.x : NULL, NULL, in, exchange_guests(&e, pass));
+        if (out) post_all_to_all(HOMEWARD, m->s.received.x, m->s.sent.x, m->c->dim, &e, pass);
+        wait_for_exchange();
+    }
+    if (out) combine(out, stream, m->s.sent.x, l->sent.of_slot, N, m->capacity.fan_out, m->c->dim);
+    lap("combine");
 }
 
-static Memory model_measure(const Plan *plan) {
-    Model *m = model_build(plan, true);
-    Memory memory = m->arena.memory;
-    model_destroy(m);
-    return memory;
-}
-
-static void model_read(void *model, State state, const Tensor *t, Slice slice, float *out) {
-    memcpy(out, ((Model *)model)->states[t->index][state] + slice.first, slice.count * sizeof *out);
-}
-
-static void model_write(void *model, State state, const Tensor *t, Slice slice, const float *values) {
-    memcpy(((Model *)model)->states[t->index][state] + slice.first, values, slice.count * sizeof *values);
+// dout goes where the token went, and dx comes back with its dgates. After a ring, the tokens must go again too.
+static void spread_backward(Model *m, Layer *l, size_t N) {
+    size_t C = m->c->dim, K = m->c->top_k, F = m->capacity.fan_out;
+    Exchange e = exchange_plan(expert_group(m->plan->layout), l->traffic, m->capacity);
+    const float *gradient = NULL;
+    gather_rows(m->s.sent_dout, m->dx, &l->sent, C);
+    if (e.passes > 1) pack_tokens(m, l);
+    for (size_t pass = 0; pass < e.passes; pass++) {
+        size_t guests = exchange_guests(&e, pass);
+        post_all_to_all(OUTWARD, m->s.received_dout, m->s.sent_dout, C, &e, pass);
+        Parcels in = e.passes > 1 ? post_tokens(m, l, &e, pass) : (Parcels){0};
+        lap("all-to-all");
+        if (pass == 0) gradient = mlp_backward(m, l, N); // while the gradients travel
+        wait_for_exchange();
+        if (e.passes > 1) routed_forward(m, l, NULL, NULL, in, guests);
+        routed_backward_input(m, l, m->s.received.x, NULL, m->s.received.gates, m->s.received_dout, guests);
+        post_all_to_all(HOMEWARD, m->s.received.x, m->s.sent.x, C, &e, pass);
+        post_all_to_all(HOMEWARD, m->s.received.gates, m->s.sent.gates, K, &e, pass);
+        lap("all-to-all");
+        routed_backward_weights(m, l, m->s.received_dout, l->guests); // while the answers do
+        wait_for_exchange();
+    }
+    combine(m->dnormed, gradient, m->s.sent.x, l->sent.of_slot, N, F, C);
+    combine(m->s.dgates, NULL, m->s.sent.gates, l->sent.of_slot, N, F, K);
+    lap("combine");
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -764,62 +819,37 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     lap("rmsnorm backward");
 }
 
-static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
-    size_t H = mlp_width(m->c, (size_t)(l - m->layers));
-    return (Experts){{.count = N}, l->w.mlp_up, l->w.mlp_down, m->c->dim, H, l->mlp_h, m->s.a, m->s.dh, NULL};
-}
-
-static Experts experts_of(const Model *m, const Layer *l) {
-    return (Experts){l->rows,     l->w.expert_up, l->w.expert_down, m->c->dim, m->c->expert_dim,
-                     l->expert_h, m->s.a,         m->s.dh,          m->s.dgate};
-}
-
 // Without `choose`, the experts are those chosen before. Without `out`, it computes only what backward needs.
 static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T, bool choose) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim, K = c->top_k;
+    size_t N = B * T, C = c->dim;
     rmsnorm_forward(l->mlp_in, l->middle, l->w.mlp_norm, N, C, (float)c->norm_eps);
     lap("rmsnorm");
-    Experts mlp = mlp_of(m, l, N);
-    if (mlp.H) {
-        experts_up(&mlp, l->mlp_in);
-        if (out) experts_down(out, l->middle, &mlp);
-        lap("mlp");
+    if (!l->w.router) {
+        mlp_forward(m, l, out, N);
+        return;
     }
-    if (!l->w.router) return;
-
     linear_forward(l->routing.logits, NULL, l->mlp_in, l->w.router, N, c->experts, C);
     if (choose) router_choose(l->routing, l->w.router_bias, N, c);
     router_forward(l->routing, B, T, c);
-    sort_rows(&l->rows, l->routing.ids, l->routing.gates, N, K);
     lap("router");
-    Experts experts = experts_of(m, l);
-    experts_up(&experts, l->mlp_in);
-    if (out) experts_down(m->s.y, NULL, &experts);
-    lap("experts");
-    if (out) combine(out, mlp.H ? out : l->middle, m->s.y, l->rows.of_slot, N, K, C);
-    lap("combine");
+    if (m->plan->layout.ep > 1) spread_forward(m, l, out, N, choose);
+    else
+        routed_forward(m, l, out, mlp_forward(m, l, out, N), (Parcels){l->mlp_in, l->routing.gates, l->routing.ids}, N);
 }
 
 static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
-    size_t N = batch.B * batch.T, C = c->dim, K = c->top_k;
-    Experts mlp = mlp_of(m, l, N);
-    if (mlp.H) {
-        experts_backward_input(m->dnormed, m->dx, &mlp);
-        experts_backward_weights(l->dw.mlp_up, l->dw.mlp_down, m->dx, l->mlp_in, &mlp);
-        lap("mlp backward");
-    }
-    if (l->w.router) {
-        Experts experts = experts_of(m, l);
-        experts_backward_input(m->s.y, m->dx, &experts);
-        experts_backward_gates(m->s.dgates, &experts, N * K);
-        lap("experts backward, input");
-        combine(m->dnormed, mlp.H ? m->dnormed : NULL, m->s.y, l->rows.of_slot, N, K, C);
-        lap("combine");
-        experts_backward_weights(l->dw.expert_up, l->dw.expert_down, m->dx, l->mlp_in, &experts);
-        lap("experts backward, weights");
-
+    size_t N = batch.B * batch.T, C = c->dim;
+    if (!l->w.router) {
+        mlp_backward(m, l, N);
+    } else {
+        if (m->plan->layout.ep > 1) {
+            spread_backward(m, l, N);
+        } else {
+            routed_backward_input(m, l, m->dnormed, mlp_backward(m, l, N), m->s.dgates, m->dx, N);
+            routed_backward_weights(m, l, m->dx, l->mlp_in);
+        }
         double weight = batch.weight / (double)moe_layers(c);
         router_backward(m->s.dlogits, m->s.dgates, l->routing, (float)(m->plan->aux_loss * weight),
                         (float)(m->plan->z_loss * weight), batch.B, batch.T, c);
@@ -883,26 +913,30 @@ static void model_backward(void *model, Batch batch) {
 static void model_predict(void *model, Batch batch, float *logits) {
     Model *m = model;
     decoder_forward(m, batch, NULL, true);
-    linear_forward(logits, NULL, m->head_in + (batch.B * batch.T - 1) * m->c->dim, m->w.head, 1, m->c->vocab,
-                   m->c->dim);
+    if (batch.B)
+        linear_forward(logits, NULL, m->head_in + (batch.B * batch.T - 1) * m->c->dim, m->w.head, 1, m->c->vocab,
+                       m->c->dim);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// AdamW, as PyTorch's
+// AdamW, as PyTorch's, under ZeRO-1: a rank gets the summed gradient of its shard, updates that, and hands it round
 
+// Every parameter has one owner, so it counts once.
 static double model_gradient_norm(void *model) {
     Model *m = model;
     double sum = 0;
-    for (size_t i = 0; i < m->plan->tensors.count; i++) {
-        const float *g = m->states[i][GRADIENTS];
-        size_t size = m->plan->tensors.at[i].size;
-#pragma omp parallel for if (size > NORM_CHUNK)
-        for (size_t at = 0; at < size; at += NORM_CHUNK)
-            m->s.squares[at / NORM_CHUNK] = dot(g + at, g + at, min_size(NORM_CHUNK, size - at));
-        for (size_t chunk = 0; chunk < ceil_div(size, NORM_CHUNK); chunk++) sum += m->s.squares[chunk];
+    for (size_t i = 0; i < m->plan->sharding.bucket_count; i++) {
+        const Bucket *b = &m->plan->sharding.buckets[i];
+        reduce_scatter(m->buckets[i][GRADIENTS], m->s.reduced, b->shard, b->group);
+        if (world.ranks > 1) lap("reduce-scatter");
+        const float *g = m->buckets[i][GRADIENTS] + own_shard(b).first;
+#pragma omp parallel for if (b->shard > NORM_CHUNK)
+        for (size_t at = 0; at < b->shard; at += NORM_CHUNK)
+            m->s.squares[at / NORM_CHUNK] = dot(g + at, g + at, min_size(NORM_CHUNK, b->shard - at));
+        for (size_t chunk = 0; chunk < ceil_div(b->shard, NORM_CHUNK); chunk++) sum += m->s.squares[chunk];
+        lap("gradient norm");
     }
-    lap("gradient norm");
-    return sqrt(sum);
+    return sqrt(sum_real(sum));
 }
 
 static void adamw(float *w, float *gradient, float *m, float *v, size_t n, Update u, bool decay) {
@@ -922,12 +956,19 @@ static void adamw(float *w, float *gradient, float *m, float *v, size_t n, Updat
 
 static void model_update(void *model, Update update) {
     Model *m = model;
-    for (size_t i = 0; i < m->plan->tensors.count; i++) {
-        const Tensor *t = &m->plan->tensors.at[i];
-        float **s = m->states[i];
-        if (t->role != BIAS) adamw(s[WEIGHTS], s[GRADIENTS], s[ADAM_M], s[ADAM_V], t->size, update, is_matrix(t));
+    for (const Tensor *t = m->plan->tensors.at; t < m->plan->tensors.at + m->plan->tensors.count; t++) {
+        Slice owned = local_slice(m->plan, ADAM_M, t);
+        if (t->role == BIAS || !owned.count) continue;
+        adamw(element(m, WEIGHTS, t, owned.first), element(m, GRADIENTS, t, owned.first),
+              element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count, update,
+              is_matrix(t));
     }
     lap("adamw");
+    for (size_t i = 0; i < m->plan->sharding.bucket_count; i++) {
+        const Bucket *b = &m->plan->sharding.buckets[i];
+        all_gather(m->buckets[i][WEIGHTS], b->shard * sizeof(float), b->group);
+    }
+    if (world.ranks > 1) lap("all-gather");
 }
 
 static const Backend cpu_backend = {model_measure, model_create,  model_forward, model_backward, model_gradient_norm,
@@ -965,19 +1006,21 @@ static void update_selection_bias(Device d, const size_t *load, float rate) {
 static StepReport train_step(Run *run) {
     const Options *o = &run->options;
     Device d = run->device;
-    size_t T = o->seq_len, tokens = o->batch * T;
-    double start = now();
+    size_t T = o->seq_len, tokens = o->batch * T, share = o->batch / world.ranks;
+    double start = now(), waited = world.waited;
     profile_run(o->profile);
 
     Totals totals = fresh_totals(run);
-    for (size_t first = 0; first < o->batch; first += o->micro_batch) {
-        Batch batch = {run->inputs, run->targets, min_size(o->micro_batch, o->batch - first), T, 1 / (float)tokens};
-        load_batch(run->inputs, run->targets, &run->loader, run->progress.position + first, batch.B);
+    for (size_t first = 0; first < share; first += o->micro_batch) {
+        Batch batch = {run->inputs, run->targets, min_size(o->micro_batch, share - first), T, 1 / (float)tokens};
+        load_batch(run->inputs, run->targets, &run->loader, run->progress.position + world.rank * share + first,
+                   batch.B);
         lap("data");
         d.backend->forward(d.model, batch, &totals);
         d.backend->backward(d.model, batch);
     }
     double norm = d.backend->gradient_norm(d.model), lr = learning_rate(o, run->progress.step + 1);
+    sum_over_ranks(&totals, &o->model);
     bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
     if (finite) {
         double clip_scale = o->clip > 0 ? fmin(1, o->clip / (norm + 1e-6)) : 1;
@@ -988,7 +1031,8 @@ static StepReport train_step(Run *run) {
         run->progress.tokens += tokens;
     }
     profile_run(false);
-    return (StepReport){totals, tokens, norm, lr, now() - start, finite};
+    waited = sum_real(world.waited - waited) / (double)world.ranks;
+    return (StepReport){totals, tokens, norm, lr, now() - start, waited, finite};
 }
 
 // Every token of the validation data but the first is predicted once: whole sequences, then a shorter one for the rest.
@@ -998,12 +1042,15 @@ static void evaluate(Run *run) {
     size_t tokens = run->validation.tokens - 1;
     for (size_t first = 0; first < tokens;) {
         if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
-        size_t T = min_size(o->seq_len, tokens - first), B = min_size(o->micro_batch, (tokens - first) / T);
-        stream_read(run->inputs, run->validation, first, B * T, o->model.vocab);
-        stream_read(run->targets, run->validation, first + 1, B * T, o->model.vocab);
+        size_t T = min_size(o->seq_len, tokens - first),
+               all = min_size(world.ranks * o->micro_batch, (tokens - first) / T);
+        size_t before = world.rank * all / world.ranks, B = (world.rank + 1) * all / world.ranks - before;
+        stream_read(run->inputs, run->validation, first + before * T, B * T, o->model.vocab);
+        stream_read(run->targets, run->validation, first + before * T + 1, B * T, o->model.vocab);
         run->device.backend->forward(run->device.model, (Batch){run->inputs, run->targets, B, T, 0}, &totals);
-        first += B * T;
+        first += all * T;
     }
+    sum_over_ranks(&totals, &o->model);
     log_evaluation(&run->log, &run->progress, &totals, tokens);
     if (o->steps && !isfinite(totals.loss))
         stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);

@@ -1,19 +1,21 @@
 // What the training loop asks of a model, whichever device it lives on: a few whole phases.
 #pragma once
-#include "tensors.h"
+#include "layout.h"
 
 // All that decides a model's memory and objective.
 typedef struct {
     Config config;
     Tensors tensors;
-    size_t micro_batch, seq_len; // the largest batch that it will see
+    Layout layout;
+    Sharding sharding;
+    size_t micro_batch, seq_len; // the largest batch that a rank will see
     bool train, recompute;
     double aux_loss, z_loss; // their weights in the objective
 } Plan;
 
 typedef struct {
     const int *inputs, *targets; // (B, T)
-    size_t B, T;
+    size_t B, T;                 // B may be 0, on a rank that is there only for its experts
     float weight; // of each token in the objective: 1 over the tokens of the whole step. 0 if no backward follows.
 } Batch;
 
@@ -37,17 +39,13 @@ typedef struct {
     size_t bytes[NUM_USES], total;
 } Memory;
 
-// Elements of a tensor, counted as in the whole model.
-typedef struct {
-    size_t first, count;
-} Slice;
-
+// All ranks go through the phases from forward to predict together. Totals are each rank's own.
 typedef struct {
     Memory (*measure)(const Plan *plan);                       // what create would allocate
     void *(*create)(const Plan *plan);                         // with every state at 0
     void (*forward)(void *model, Batch batch, Totals *totals); // adds to the totals
     void (*backward)(void *model, Batch batch);                // adds to the gradients
-    double (*gradient_norm)(void *model);                      // once, after a step's last backward
+    double (*gradient_norm)(void *model);                      // once a step: sums the gradients over ranks first
     void (*update)(void *model, Update update);                // AdamW; leaves the gradients at 0
     void (*predict)(void *model, Batch batch, float *logits);  // (V) after the batch's last token
     void (*read)(void *model, State state, const Tensor *t, Slice slice, float *out);
@@ -62,6 +60,12 @@ typedef struct {
     void *model;
 } Device;
 
+// The elements of a tensor that this rank can read and write.
+static inline Slice local_slice(const Plan *plan, State state, const Tensor *t) {
+    const Placement *p = &plan->sharding.of[t->index];
+    return state == WEIGHTS || state == GRADIENTS ? p->held : p->owned;
+}
+
 enum { SLICE_LIMIT = 1 << 20 }; // elements that pass through the host at a time
 
 // The first SLICE_LIMIT elements of `rest`, which loses them.
@@ -75,7 +79,7 @@ static inline Slice take_slice(Slice *rest) {
 static inline void initialize_weights(Device d, uint64_t seed) {
     float *values = (float *)allocate(SLICE_LIMIT, sizeof *values);
     for (const Tensor *t = d.plan->tensors.at; t < d.plan->tensors.at + d.plan->tensors.count; t++)
-        for (Slice rest = {0, t->size}; rest.count;) {
+        for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
             Slice slice = take_slice(&rest);
             initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
             d.backend->write(d.model, WEIGHTS, t, slice, values);

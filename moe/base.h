@@ -27,14 +27,18 @@ static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t step) { return ceil_div(a, step) * step; }
 
+enum { MAX_ERROR = 16384 };
+static void (*on_die)(const char *message); // with several ranks, this reports the error and ends them all
+
 // For bad input: name the file or flag, the cause and the remedy. Bugs get assert.
 PRINTF_LIKE(1) __attribute__((noreturn)) static inline void die(const char *format, ...) {
-    char message[16384];
+    char message[MAX_ERROR];
     va_list args;
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     fflush(stdout);
+    if (on_die) on_die(message);
     fprintf(stderr, "train_moe: %s\n", message);
     exit(1);
 }

@@ -4,6 +4,7 @@
 #include "hf_weights.h"
 #include "log.h"
 #include "options.h"
+#include <fnmatch.h>
 
 enum { CHECKPOINT_FORMAT = 1 };
 #define STATE_FILE "trainer/state.json"
@@ -47,28 +48,6 @@ static size_t checkpoint_size(const Plan *plan) { return (plan->train ? 3 : 1) *
 // ---------------------------------------------------------------------------------------------------------------------
 // Saving
 
-static uint64_t file_checksum(const char *path) {
-    enum { PIECE = 1 << 22 };
-    File f = open_to_read(path);
-    char *piece = allocate(PIECE + 4, 1);
-    uint64_t sum = 0;
-    for (size_t offset = 0, size = file_size(&f); offset < size; offset += PIECE) {
-        size_t count = min_size(PIECE, size - offset);
-        read_at(&f, piece, count, offset);
-        memset(piece + count, 0, 4);
-        sum += checksum(piece, round_up(count, 4), offset);
-    }
-    free(piece);
-    close(f.fd);
-    return sum;
-}
-
-static Text checksum_text(uint64_t sum) { return text("%016llx", (unsigned long long)sum); }
-
-static void list_checksum(JsonWriter *list, const char *folder, const char *name) {
-    json_put_string(list, name, checksum_text(file_checksum(text("%s/%s", folder, name).s)).s);
-}
-
 // Closes a stream from print_into, and saves what it printed.
 static void write_printed(FILE *f, Bytes *printed, const char *folder, const char *name) {
     fclose(f);
@@ -106,7 +85,9 @@ static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, con
 static bool is_checkpoint_file(const char *name) {
     for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
         if (equal(name, tokenizer_files[i])) return true;
-    return equal(name, "config.json") || equal(name, state_files[WEIGHTS]) || ends_with(name, ".partial");
+    return equal(name, "config.json") || equal(name, state_files[WEIGHTS]) ||
+           equal(name, "model.safetensors.index.json") || fnmatch("model-[0-9]*-of-*[0-9].safetensors", name, 0) == 0 ||
+           ends_with(name, ".partial");
 }
 
 // Removes only what we write, so a file that someone put into the folder stays, and the folder with it.
@@ -145,52 +126,87 @@ static void prune_checkpoints(const char *out, size_t keep) {
     free(steps.at);
 }
 
+static void write_descriptions(JsonWriter *checksums, const char *folder, const Plan *plan, const Options *o,
+                               const Tokenizer *tokenizer, Progress progress, DataMark data) {
+    Bytes printed;
+    FILE *f = print_into(&printed);
+    config_write(f, &plan->config, tokenizer, o->aux_loss);
+    write_printed(f, &printed, folder, "config.json");
+    if (tokenizer->files[0].at) write_listed(checksums, folder, tokenizer_files[0], tokenizer->files[0]);
+    for (size_t i = 1; i < LENGTH(tokenizer_files); i++)
+        if (tokenizer->files[i].at) write_file(text("%s/%s", folder, tokenizer_files[i]).s, tokenizer->files[i]);
+    f = print_into(&printed);
+    write_trainer_state(f, plan, o, tokenizer, progress, data);
+    fclose(f);
+    write_listed(checksums, folder, STATE_FILE, printed);
+    free(printed.at);
+}
+
+static void publish(const char *folder, const char *out, size_t step) {
+    Text final = checkpoint_path(out, step);
+    sync_folder(text("%s/trainer", folder).s);
+    sync_folder(folder);
+    if (exists(final.s)) set_aside(final.s);
+    check_write(rename(folder, final.s) == 0, final.s);
+    point_latest(out, step);
+    sync_folder(out);
+}
+
+// All ranks write the tensors. Rank 0 does the rest, after the last of them has synced.
 static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokenizer, Progress progress, DataMark data) {
-    Text final = checkpoint_path(o->out, progress.step), folder = text("%s.partial", final.s);
-    make_folders(text("%s/trainer", folder.s).s);
-    Bytes printed, sums;
+    Text folder = text("%s.partial", checkpoint_path(o->out, progress.step).s);
+    if (!world.rank) make_folders(text("%s/trainer", folder.s).s);
+    barrier();
+    Bytes sums;
     JsonWriter checksums = {print_into(&sums), 0};
     for (State s = WEIGHTS; s < (d.plan->train ? NUM_STATES : GRADIENTS); s++)
-        if (state_files[s])
-            json_put_string(&checksums, state_files[s],
-                            checksum_text(write_state(d, s, text("%s/%s", folder.s, state_files[s]).s)).s);
-
-    FILE *f = print_into(&printed);
-    config_write(f, &d.plan->config, tokenizer, o->aux_loss);
-    write_printed(f, &printed, folder.s, "config.json");
-    for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
-        if (tokenizer->files[i].at) write_file(text("%s/%s", folder.s, tokenizer_files[i]).s, tokenizer->files[i]);
-    f = print_into(&printed);
-    write_trainer_state(f, d.plan, o, tokenizer, progress, data);
-    write_printed(f, &printed, folder.s, STATE_FILE);
-    list_checksum(&checksums, folder.s, STATE_FILE);
-    if (tokenizer->files[0].at) list_checksum(&checksums, folder.s, tokenizer_files[0]);
+        if (state_files[s]) write_state(d, s, folder.s, state_files[s], &checksums);
+    if (!world.rank) write_descriptions(&checksums, folder.s, d.plan, o, tokenizer, progress, data);
     json_end(&checksums);
-    write_printed(checksums.f, &sums, folder.s, CHECKSUM_FILE);
-
-    sync_folder(text("%s/trainer", folder.s).s);
-    sync_folder(folder.s);
-    if (exists(final.s)) set_aside(final.s);
-    check_write(rename(folder.s, final.s) == 0, final.s);
-    point_latest(o->out, progress.step);
-    sync_folder(o->out);
-    prune_checkpoints(o->out, o->keep);
+    fclose(checksums.f);
+    if (!world.rank) {
+        write_file(text("%s/" CHECKSUM_FILE, folder.s).s, sums);
+        publish(folder.s, o->out, progress.step);
+        prune_checkpoints(o->out, o->keep);
+    }
+    free(sums.at);
+    barrier(); // so that the next step's time has none of this in it
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Loading
 
+// What rank 0 sees decides what all ranks do next.
+static bool exists_for_rank_0(const char *path) { return on_any_rank(!world.rank && exists(path)); }
+
+// The ranks read a share each.
+static uint64_t file_checksum(const char *path) {
+    const size_t piece_size = 1 << 22;
+    File f = open_to_read(path);
+    char *piece = allocate(piece_size, 1);
+    uint64_t sum = 0;
+    for (size_t offset = world.rank * piece_size, size = file_size(&f); offset < size;
+         offset += world.ranks * piece_size) {
+        size_t count = min_size(piece_size, size - offset);
+        read_at(&f, piece, count, offset);
+        sum += checksum(piece, count, offset);
+    }
+    free(piece);
+    close(f.fd);
+    return sum_count(sum);
+}
+
 // What is wrong with a checkpoint, or "" if it is whole. Its weights alone are good without trainer/.
 static Text find_damage(const char *folder, bool with_trainer) {
     Text path = text("%s/" CHECKSUM_FILE, folder), damage = {""};
-    if (!exists(path.s)) return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
+    if (!exists_for_rank_0(path.s)) return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
     Bytes source = read_file(path.s);
     Json *sums = json_try_parse(source, &damage);
     if (!json_get(sums, STATE_FILE)) damage = text(CHECKSUM_FILE " is damaged");
     for (const Json *file = sums ? sums->first : NULL; file && !*damage.s; file = file->next) {
         if (!with_trainer && starts_with(file->key, "trainer/")) continue;
         path = text("%s/%.200s", folder, file->key);
-        if (!exists(path.s)) damage = text("%.200s is missing", file->key);
+        if (!exists_for_rank_0(path.s)) damage = text("%.200s is missing", file->key);
         else if (!equal(checksum_text(file_checksum(path.s)).s, json_text(file)))
             damage = text("%.200s does not match its checksum", file->key);
     }
@@ -202,6 +218,7 @@ static Text find_damage(const char *folder, bool with_trainer) {
 // The step of the newest whole checkpoint in `out`, or SIZE_MAX if it has no checkpoints. Damaged ones are named.
 static size_t newest_whole_checkpoint(const char *out, bool with_trainer, FILE *notes) {
     Steps steps = list_checkpoints(out, "");
+    steps.at = broadcast_array(steps.at, &steps.count, sizeof *steps.at);
     size_t found = SIZE_MAX;
     Text first_damage = {""};
     for (size_t i = 0; i < steps.count && found == SIZE_MAX; i++) {

@@ -124,6 +124,16 @@ static inline void write_at(const File *f, const void *data, size_t size, size_t
     }
 }
 
+// For a file that other machines are writing too. Without the lock, an NFS client may send whole pages, and so undo
+// a neighbour's bytes. File systems that have no locks refuse it, which is no error.
+static inline void write_shared(const File *f, const void *data, size_t size, size_t offset) {
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)offset, .l_len = (off_t)size};
+    fcntl(f->fd, F_SETLKW, &lock);
+    write_at(f, data, size, offset);
+    lock.l_type = F_UNLCK;
+    fcntl(f->fd, F_SETLK, &lock);
+}
+
 static inline void sync_and_close(const File *f) { check_write(fsync(f->fd) == 0 && close(f->fd) == 0, f->path.s); }
 
 // Makes the folder's names durable. Some file systems cannot, and say so with EINVAL.

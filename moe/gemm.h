@@ -47,6 +47,8 @@ typedef struct {
 
 static size_t gemm_flops; // all that gemm() has multiplied, for --profile and to test the FLOP formula against
 
+static void (*between_blocks)(void); // if set, the main thread calls it after each block, to keep messages moving
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Register tiles
 
@@ -241,6 +243,7 @@ static void gemm(Gemm g) {
         for (size_t n; i >= before + (n = count_blocks(whole_group(&g, group), height, width)); group++) before += n;
         Block block = nth_block(whole_group(&g, group), i - before, height, width);
         gemm_block(&g, block);
+        if (between_blocks && thread_index() == 0) between_blocks();
         flops += 2 * block.rows * halves * block.cols * block.depth;
     }
     gemm_flops += flops;

@@ -1,6 +1,7 @@
 // Our tensors under Hugging Face's names, to and from safetensors files. The optimiser's moments go the same way.
 #pragma once
 #include "backend.h"
+#include "collectives.h"
 #include "hf_config.h"
 #include "safetensors.h"
 
@@ -92,7 +93,7 @@ static void read_entry(Device d, State state, Archive *a, const Entry *e, const 
     if (!stored)
         die("%s has no %s; use the config.json that came with these weights, or copy them again", path, e->name);
 
-    for (Slice rest = e->slice; rest.count;) {
+    for (Slice rest = e->tensor ? intersect(e->slice, local_slice(d.plan, state, e->tensor)) : e->slice; rest.count;) {
         Slice slice = take_slice(&rest);
         archive_read(values, a, stored, slice.first - origin, slice.count);
         for (size_t i = 0; i < slice.count; i++) {
@@ -139,13 +140,15 @@ static void read_state(Device d, State state, const ModelType *type, const char 
 
 // The sum of a hash of each 32-bit word with its position. Pieces of a file can be summed in any order.
 static uint64_t checksum(const void *data, size_t size, size_t offset) {
-    assert(size % 4 == 0 && offset % 4 == 0);
-    uint64_t sum = 0;
+    assert(offset % 4 == 0);
+    uint32_t last = 0;
+    memcpy(&last, (const char *)data + size / 4 * 4, size % 4);
+    uint64_t sum = size % 4 ? random_bits(last, (offset + size) / 4) : 0;
 #pragma omp parallel for reduction(+ : sum) if (size > 1 << 16)
-    for (size_t i = 0; i < size; i += 4) {
+    for (size_t i = 0; i < size / 4; i++) {
         uint32_t word;
-        memcpy(&word, (const char *)data + i, sizeof word);
-        sum += random_bits(word, (offset + i) / 4);
+        memcpy(&word, (const char *)data + 4 * i, sizeof word);
+        sum += random_bits(word, offset / 4 + i);
     }
     return sum;
 }
@@ -165,29 +168,77 @@ static Bytes safetensors_header(const Entry *entries, size_t count) {
     return header;
 }
 
-// Returns the file's checksum.
-static uint64_t write_state(Device d, State state, const char *path) {
-    Entries entries = list_entries(d.plan, saved_type(&d.plan->config), state);
-    Bytes header = safetensors_header(entries.at, entries.count);
+static Text checksum_text(uint64_t sum) { return text("%016llx", (unsigned long long)sum); }
+
+static void write_listed(JsonWriter *checksums, const char *folder, const char *name, Bytes content) {
+    write_file(text("%s/%s", folder, name).s, content);
+    json_put_string(checksums, name, checksum_text(checksum(content.at, content.size, 0)).s);
+}
+
+// Every rank knows the file's layout, and writes what it owns into its place. Rank 0 adds what nobody owns.
+// Returns the file's checksum, once all of it is on disk.
+static uint64_t write_entries(Device d, State state, const Entry *entries, size_t count, const char *path) {
+    Bytes header = safetensors_header(entries, count);
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     File f = open_to_write(path);
-    write_at(&f, header.at, header.size, 0);
-    uint64_t sum = checksum(header.at, header.size, 0);
-    size_t offset = header.size;
-    for (const Entry *e = entries.at; e < entries.at + entries.count; e++)
-        for (Slice rest = e->slice; rest.count;) {
+    uint64_t sum = world.rank ? 0 : checksum(header.at, header.size, 0);
+    if (!world.rank) write_shared(&f, header.at, header.size, 0);
+    for (size_t i = 0, start = header.size; i < count; start += entries[i++].slice.count * sizeof *values) {
+        const Entry *e = &entries[i];
+        Slice ours =
+            e->tensor ? d.plan->sharding.of[e->tensor->index].owned : (Slice){0, world.rank ? 0 : e->slice.count};
+        for (Slice rest = intersect(e->slice, ours); rest.count;) {
             Slice slice = take_slice(&rest);
+            size_t offset = start + (slice.first - e->slice.first) * sizeof *values;
             if (e->tensor) d.backend->read(d.model, state, e->tensor, slice, values);
-            for (size_t i = 0; i < slice.count; i++) values[i] = e->tensor ? values[i] * e->factor : e->factor;
-            write_at(&f, values, slice.count * sizeof *values, offset);
+            for (size_t j = 0; j < slice.count; j++) values[j] = e->tensor ? values[j] * e->factor : e->factor;
+            write_shared(&f, values, slice.count * sizeof *values, offset);
             sum += checksum(values, slice.count * sizeof *values, offset);
-            offset += slice.count * sizeof *values;
         }
+    }
     sync_and_close(&f);
     free(values);
     free(header.at);
-    free(entries.at);
-    return sum;
+    return sum_count(sum);
+}
+
+static size_t entry_bytes(const Entry *entries, size_t count) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) bytes += entries[i].slice.count * sizeof(float);
+    return bytes;
+}
+
+// The end of the file that starts with entry `first`. A tensor is never split.
+static size_t file_end(Entries list, size_t first, size_t limit) {
+    size_t end = first + 1, bytes = entry_bytes(list.at + first, 1);
+    while (end < list.count && (bytes += entry_bytes(list.at + end, 1)) <= limit) end++;
+    return end;
+}
+
+// Saves a state as `name` in the folder, and lists the files' checksums. One of over a gigabyte becomes several files
+// and an index, as in model-00001-of-00003.safetensors; they grow, so that a reader can hold them all open.
+static void write_state(Device d, State state, const char *folder, const char *name, JsonWriter *checksums) {
+    Entries list = list_entries(d.plan, saved_type(&d.plan->config), state);
+    size_t total = entry_bytes(list.at, list.count), limit = max_size(1000000000, total / 100), files = 0;
+    for (size_t first = 0; first < list.count; first = file_end(list, first, limit)) files++;
+    Bytes index;
+    FILE *f = print_into(&index);
+    fprintf(f, "{\"metadata\": {\"total_size\": %zu}, \"weight_map\": ", total);
+    JsonWriter map = {f, 0};
+    const char *dot = strrchr(name, '.');
+    for (size_t number = 1, first = 0, end; first < list.count; number++, first = end) {
+        Text file =
+            files == 1 ? text("%s", name) : text("%.*s-%05zu-of-%05zu%s", (int)(dot - name), name, number, files, dot);
+        end = file_end(list, first, limit);
+        uint64_t sum = write_entries(d, state, list.at + first, end - first, text("%s/%s", folder, file.s).s);
+        json_put_string(checksums, file.s, checksum_text(sum).s);
+        for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, file.s);
+    }
+    fputs("\n}}\n", f);
+    fclose(f);
+    if (files > 1 && !world.rank) write_listed(checksums, folder, text("%s.index.json", name).s, index);
+    free(index.at);
+    free(list.at);
 }
 
 // The bytes that write_state will write, with the header estimated so that no list of entries is needed.

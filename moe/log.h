@@ -15,11 +15,12 @@ typedef struct {
     Totals totals;
     size_t tokens;
     double grad_norm, lr, seconds;
+    double waited; // seconds, the mean over ranks
     bool finite;
 } StepReport;
 
 typedef struct {
-    FILE *file; // NULL if the run writes nothing
+    FILE *file; // NULL if the run writes nothing, and on every rank but 0
     Text path;
     const Plan *plan;
     double peak;         // FLOP/s
@@ -51,7 +52,7 @@ static void log_rewind(Log *log, size_t step) {
 }
 
 // A checkpoint must not outlast the records that led to it.
-static void log_sync(Log *log) { check_write(fsync(fileno(log->file)) == 0, log->path.s); }
+static void log_sync(Log *log) { check_write(!log->file || fsync(fileno(log->file)) == 0, log->path.s); }
 
 static void record_begin(Log *log, const Progress *progress) {
     fprintf(log->file, "{\"step\": %zu, \"tokens\": %zu, \"elapsed_s\": %.3f", progress->step, progress->tokens,
@@ -80,6 +81,7 @@ static Text human_time(double seconds) {
 }
 
 static void log_step(Log *log, const Progress *progress, const StepReport *r, size_t steps) {
+    if (!log->file) return;
     const Config *c = &log->plan->config;
     double tokens = (double)r->tokens, loss = r->totals.loss / tokens, load = max_load(r->totals.load, c, r->tokens);
     double speed = tokens / r->seconds, flops = speed * (double)flops_per_token(c, log->plan->seq_len);
@@ -94,14 +96,16 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
     record_real(log, "tflops", flops / 1e12);
     record_real(log, "mfu", flops / log->peak);
     record_real(log, "max_load", load);
-    record_real(log, "comm_ms", 0);
+    record_real(log, "comm_ms", 1e3 * r->waited);
     record_end(log);
 
     log->step_seconds += (r->seconds - log->step_seconds) * (log->step_seconds > 0 ? 0.05 : 1);
-    printf("step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %.1f%% | %s left\n",
-           (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
-           human_count(speed).s, 100 * flops / log->peak,
-           human_time(log->step_seconds * (double)(steps - progress->step)).s);
+    printf(
+        "step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %.1f%%%s | %s left\n",
+        (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
+        human_count(speed).s, 100 * flops / log->peak,
+        log->plan->layout.ranks > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
+        human_time(log->step_seconds * (double)(steps - progress->step)).s);
 }
 
 static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, size_t tokens) {

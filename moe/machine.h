@@ -1,6 +1,7 @@
 // What this machine offers: threads, memory, a name, and the speed that MFU is a fraction of.
 #pragma once
 #include "simd.h"
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 #ifdef __APPLE__
@@ -12,11 +13,13 @@
 #define THREADS_NOTE ""
 static inline size_t thread_count(void) { return (size_t)omp_get_max_threads(); }
 static inline size_t thread_index(void) { return (size_t)omp_get_thread_num(); }
+static inline void use_threads(size_t count) { omp_set_num_threads((int)count); }
 #else
 #define THREADS_NOTE \
     "built without OpenMP; for all cores, `brew install libomp` or `apt install libomp-dev`, and make again"
 static inline size_t thread_count(void) { return 1; }
 static inline size_t thread_index(void) { return 0; }
+static inline void use_threads(size_t count) { (void)count; }
 #endif
 
 // What follows `key` on the first line of a system file that starts with it; empty if there is none.
@@ -40,6 +43,29 @@ static inline Text cpu_name(void) {
     sysctlbyname("machdep.cpu.brand_string", name.s, &size, NULL, 0);
 #endif
     return *name.s ? name : text("CPU");
+}
+
+// The logical CPUs that this process may run on.
+typedef struct {
+    uint64_t bits[16];
+    size_t count;
+    bool bound_to_one; // they are one core, of a machine that has more
+} Cores;
+
+static inline Cores usable_cores(void) {
+    size_t online = (size_t)sysconf(_SC_NPROCESSORS_ONLN);
+    Cores cores = {{1}, online, false};
+#ifdef __linux__
+    cpu_set_t set;
+    if (sched_getaffinity(0, sizeof set, &set)) return cores;
+    memcpy(cores.bits, &set, min_size(sizeof set, sizeof cores.bits));
+    cores.count = (size_t)CPU_COUNT(&set);
+    size_t siblings = 0; // the mask of one core's threads is in hexadecimal, with commas
+    Text mask = system_line(text("/sys/devices/system/cpu/cpu%d/topology/thread_siblings", sched_getcpu()).s, "");
+    for (const char *s = mask.s; *s; s++) siblings += (size_t)__builtin_popcountl(strtoul(text("%c", *s).s, NULL, 16));
+    cores.bound_to_one = cores.count <= max_size(siblings, 1) && cores.count < online;
+#endif
+    return cores;
 }
 
 static inline size_t within_limit(size_t bytes, const char *limit_file) {

@@ -12,13 +12,13 @@ enum { MAX_OPTIONS = 64 };
 typedef struct {
     Config model;
     char *config, *init, *data, *val_data, *out, *prompt;
-    size_t seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
+    size_t gpus, ep, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
     double aux_loss, z_loss, bias_rate, lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip, peak_tflops,
         temperature;
     Schedule schedule;
     DeviceChoice device;
-    bool resume, no_shuffle, recompute, profile, dry_run;
+    bool resume, no_shuffle, recompute, profile, dry_run, help, version;
     bool given[MAX_OPTIONS]; // by row of the table: was it on this command line?
     bool typed[MAX_OPTIONS]; // or on an earlier one of this run?
 } Options;
@@ -68,8 +68,8 @@ static const Option option_table[] = {
     {"data",           PATH,   AT(data),                 NULL,    "text or llm.c token shards: a file, folder or quoted glob; else our own source"},
     {"val-data",       PATH,   AT(val_data),             NULL,    "validation data; else the last tenth of --data is held out"},
     {"seq-len",        COUNT,  AT(seq_len),              "auto",  "tokens in a sequence; auto is 128, or under --init the model's, up to 2048", 1, 1 << 24},
-    {"batch",          COUNT,  AT(batch),                "16",    "sequences in a step", 1, 1 << 24},
-    {"micro-batch",    COUNT,  AT(micro_batch),          "auto",  "sequences at a time; auto is what fits in memory", 1, 1 << 24},
+    {"batch",          COUNT,  AT(batch),                "16",    "sequences in a step, over all ranks", 1, 1 << 24},
+    {"micro-batch",    COUNT,  AT(micro_batch),          "auto",  "sequences at a time on a rank; auto is what fits in memory", 1, 1 << 24},
     {"no-shuffle",     SWITCH, AT(no_shuffle),           "false", "take the sequences in order"},
     {"Optimiser"},
     {"steps",          COUNT,  AT(steps),                "600",   "updates in the whole run; 0 only evaluates and samples", 0, 1e12},
@@ -86,8 +86,10 @@ static const Option option_table[] = {
     {"seed",           COUNT,  AT(seed),                 "1",     "for weights, data order and sampling", 0, 9e15},
     {"Machine"},
     {"device",         CHOICE, AT(device),               "auto",  "where to compute", .once = true, .choices = "auto|cpu|cuda"},
+    {"gpus",           COUNT,  AT(gpus),                 "auto",  "with --dry-run --device cpu, the ranks to size; auto is those running", 1, 1 << 16, .once = true},
+    {"ep",             COUNT,  AT(ep),                   "1",     "ranks in each group that shares out the experts", 1, 1 << 14},
     {"recompute",      SWITCH, AT(recompute),            "false", "redo each layer's forward pass in backward, to save memory"},
-    {"peak-tflops",    REAL,   AT(peak_tflops),          "auto",  "the speed that MFU is a fraction of; auto measures it", 1e-6, 1e6, .once = true},
+    {"peak-tflops",    REAL,   AT(peak_tflops),          "auto",  "a rank's speed, of which MFU is a fraction; auto measures it", 1e-6, 1e6, .once = true},
     {"Output"},
     {"out",            PATH,   AT(out),                  NULL,    "folder for the log and checkpoints; else a new one under runs/", .once = true},
     {"save-every",     COUNT,  AT(save_every),           "auto",  "steps between checkpoints; auto is 30 minutes, 0 only the last step", 0, 1e12},
@@ -182,6 +184,7 @@ static void print_help(void) {
          "  train_moe --data book.txt --out runs/book            the same, on your text\n"
          "  train_moe --out runs/book --resume --steps 2000      train that run for longer\n"
          "  train_moe --init runs/book --steps 0 --prompt \"To \"  sample from it\n"
+         "  mpirun -np 4 --bind-to none train_moe --ep 2         one model over four processes\n"
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
     for (const Option *o = option_table; o < option_table + LENGTH(option_table); o++) {
         static const char *const values[] = {"", " N", " X", " NAME", "", " PATH", " TEXT"};
@@ -224,10 +227,9 @@ static Options options_parse(int argc, char **argv) {
     Options o = {0};
     FOR_OPTIONS(option) option_set(&o, option, option->initial);
     for (int i = 1; i < argc; i++) {
-        bool help = equal(argv[i], "--help") || equal(argv[i], "-h");
-        if (help) print_help();
-        else if (equal(argv[i], "--version")) puts("train_moe " VERSION);
-        if (help || equal(argv[i], "--version")) exit(0);
+        o.help = equal(argv[i], "--help") || equal(argv[i], "-h");
+        o.version = equal(argv[i], "--version");
+        if (o.help || o.version) break;
         if (!starts_with(argv[i], "--"))
             die("\"%s\" is not a flag; put a glob or a prompt in quotes, and turn a switch off with --flag=false",
                 argv[i]);

@@ -1,6 +1,7 @@
 // Time and FLOPs by operation, for --profile.
 #pragma once
 #include "gemm.h"
+#include "transport.h"
 
 typedef struct {
     const char *name;
@@ -11,11 +12,13 @@ static struct {
     bool running;
     Lap laps[48];
     double time;
-    size_t flops;
+    size_t flops, sent, sent_in_steps;
 } profile;
 
 // Only training steps are profiled, not evaluation or sampling.
 static void profile_run(bool running) {
+    if (profile.running) profile.sent_in_steps += world.sent - profile.sent;
+    profile.sent = world.sent;
     profile.running = running;
     profile.time = now();
     profile.flops = gemm_flops;
@@ -50,4 +53,5 @@ static void profile_print(size_t steps) {
         if (l->flops > 0) printf(" %9.1f", l->flops / l->seconds / 1e9);
         putchar('\n');
     }
+    if (world.ranks > 1) printf("This is rank 0, which sent %zu bytes a step.\n", profile.sent_in_steps / steps);
 }

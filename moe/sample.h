@@ -61,10 +61,13 @@ static void sample(Run *run) {
     if (!count) push_token(context, &count, o->seq_len, '\n');
 
     for (size_t i = 0; i < o->sample_tokens && !stop_requested(); i++) {
-        if (fflush(stdout)) break; // nobody is reading
-        run->device.backend->predict(run->device.model, (Batch){context, NULL, 1, count, 0}, logits);
+        if (on_any_rank(fflush(stdout) != 0)) break; // nobody is reading
+        // Rank 0 has the text, and the rest of its group lend their experts.
+        if (world.rank < o->ep)
+            run->device.backend->predict(run->device.model, (Batch){context, NULL, !world.rank, count, 0}, logits);
         // Ids that pad the vocabulary spell nothing.
         token = pick_token(logits, BYTE_VOCAB, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
+        broadcast(&token, sizeof token);
         if (token == END_OF_TEXT) break;
         push_token(context, &count, o->seq_len, token);
         print_byte(stdout, &pending, token);

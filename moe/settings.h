@@ -117,9 +117,12 @@ static void check_model(const Config *c) {
         die("the experts would have over 1e16 parameters; lower --experts, --expert-dim or --layers");
 }
 
+static size_t gcd(size_t a, size_t b) { return b ? gcd(b, a % b) : a; }
+
 // A run that has taken no step starts over from the flags that it was given, and its rules apply afresh. One that has
 // keeps what they resolved to, but for those that follow from a flag that has now changed.
 static void inherit_settings(Options *o, const Options *saved, bool has_weights, bool has_stepped) {
+    bool ep_given = given(o, &o->ep);
     FOR_OPTIONS(option) {
         size_t row = (size_t)(option - option_table);
         bool describes_weights = is_model_flag(option) || option->field == AT(config);
@@ -131,7 +134,10 @@ static void inherit_settings(Options *o, const Options *saved, bool has_weights,
         o->given[row] = !has_weights;
     }
     if (!typed(o, &o->min_lr) && o->lr != saved->lr) o->min_lr = NAN;
-    if (!typed(o, &o->micro_batch) && (o->batch != saved->batch || o->seq_len != saved->seq_len)) o->micro_batch = AUTO;
+    if (!ep_given) o->ep = gcd(o->ep, o->gpus);
+    bool same_work =
+        o->batch == saved->batch && o->seq_len == saved->seq_len && o->gpus == saved->gpus && o->ep == saved->ep;
+    if (!typed(o, &o->micro_batch) && !same_work) o->micro_batch = AUTO;
 }
 
 static void print_changes(const Options *o, const Options *saved) {
@@ -157,6 +163,30 @@ static void training_defaults(Options *o) {
     count_default(&o->decay_steps, o->steps / 5);
 }
 
+// From here on, o->gpus is the number of ranks.
+static void count_ranks(Options *o, size_t running) {
+    if (o->gpus != AUTO && !(o->dry_run && o->device == DEVICE_CPU))
+        die("--gpus: this build has no CUDA model; start CPU ranks with `mpirun -np %zu`, or size them with --dry-run "
+            "--device cpu",
+            o->gpus);
+    count_default(&o->gpus, running);
+}
+
+static void check_layout(const Options *o) {
+    size_t ranks = o->gpus;
+    if (o->ep > 1 && !o->model.experts) die("--ep %zu has no experts to share out in a dense model; use --ep 1", o->ep);
+    if (ranks % o->ep)
+        die("--ep %zu does not divide the number of ranks, %zu; lower it, or start a multiple of it with `mpirun -np "
+            "N`",
+            o->ep, ranks);
+    if (o->model.experts % o->ep)
+        die("--ep %zu does not divide --experts %zu; use --ep %zu, or change the experts", o->ep, o->model.experts,
+            gcd(ranks, o->model.experts));
+    if (o->steps && o->batch % ranks)
+        die("%zu ranks do not divide --batch %zu; use a multiple, such as --batch %zu", ranks, o->batch,
+            round_up(o->batch, ranks));
+}
+
 static void check_training(const Options *o) {
     const Config *c = &o->model;
     if (o->device == DEVICE_CUDA) die("--device cuda: this build has no CUDA model; use --device cpu");
@@ -169,5 +199,4 @@ static void check_training(const Options *o) {
             families[c->family].name);
     if (o->min_lr > o->lr && o->schedule != CONSTANT)
         die("--min-lr %g is above --lr %g; lower --min-lr", o->min_lr, o->lr);
-    if (o->seq_len * max_size(c->top_k, 1) > INT32_MAX) die("--seq-len x --top-k is over 2^31; shorten the sequences");
 }

@@ -1,6 +1,6 @@
-// Ctrl-C, SIGTERM and a closed terminal ask the run to finish its step, save and stop.
+// Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal ask the run to finish its step, save and stop.
 #pragma once
-#include "base.h"
+#include "collectives.h"
 #include <signal.h>
 
 enum { EXIT_STOPPED = 75 }; // EX_TEMPFAIL: run it again
@@ -25,7 +25,9 @@ static void catch_signals(bool training) {
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL); // mpirun passes this one on, but follows the other two with a kill
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // but not under nohup
 }
 
-static bool stop_requested(void) { return stop_signal != 0; }
+// All ranks must ask together, and get one answer.
+static bool stop_requested(void) { return on_any_rank(stop_signal != 0); }

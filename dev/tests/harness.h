@@ -83,14 +83,6 @@ static void check_near(const char *what, double got, double want, double toleran
 
 static bool same_bits(const void *a, const void *b, size_t count) { return memcmp(a, b, count * sizeof(float)) == 0; }
 
-static void use_threads(int count) {
-#ifdef _OPENMP
-    omp_set_num_threads(count);
-#else
-    (void)count;
-#endif
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // Files and commands
 

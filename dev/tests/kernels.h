@@ -133,7 +133,7 @@ TEST(gemm) {
         int *offsets = take(groups + 1, sizeof *offsets);
         for (size_t g = 0; g < groups; g++)
             offsets[g + 1] = offsets[g] + (int)random_between(0, random_between(0, 2) ? 30 : 1);
-        use_threads((int)random_between(1, 4));
+        use_threads(random_between(1, 4));
         check_gemm(form, offsets, groups, random_between(1, 70), random_between(1, 70), random_between(0, 1),
                    random_between(0, 1), form == A_BT && random_between(0, 1));
     }
@@ -142,7 +142,7 @@ TEST(gemm) {
 // Just past the edge of a stretch, a block and a slab.
 TEST(gemm_blocks) {
     for (GemmForm form = A_BT; form <= AT_B; form++)
-        for (int threads = 1; threads <= 3; threads += 2) {
+        for (size_t threads = 1; threads <= 3; threads += 2) {
             use_threads(threads);
             check_gemm(form, (int[]){0, 0, 1, 130, 130, 133, 133}, 6, 19, 192, true, false, form == A_BT);
             check_gemm(form, (int[]){0, GEMM_SLAB + 1}, 1, 2 * GEMM_K + 1, 9, false, true, false);
@@ -271,7 +271,7 @@ TEST(experts) {
     check_experts(ids, LENGTH(ids), 1, 6, 21, 192);
     for (size_t trial = 0; trial < 30; trial++) {
         size_t N = random_between(1, 25), E = random_between(1, 9), K = random_between(1, E);
-        use_threads((int)random_between(1, 4));
+        use_threads(random_between(1, 4));
         check_experts(random_rows(N * K, E), N, K, E, random_between(2, 40), random_between(2, trial % 5 ? 40 : 150));
     }
 }

@@ -34,8 +34,9 @@ MODELS = {
 }
 
 
-def train_moe(flags):
-    done = subprocess.run([ROOT / "train_moe", "--peak-tflops", "1", *flags.split()], capture_output=True, text=True)
+def train_moe(flags, launch=""):
+    command = [*launch.split(), ROOT / "train_moe", "--peak-tflops", "1", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -75,6 +76,21 @@ def test_export_gives_our_loss_and_greedy_text(name):
     ids = model.generate(torch.tensor([tokenizer("the")["input_ids"]]), max_new_tokens=15, do_sample=False)
     ours = train_moe("--init run --steps 0 --prompt the --temperature 0 --sample-tokens 15")
     assert ours.endswith(f"\n{tokenizer.decode(ids[0])}\n")
+
+
+def test_export_from_ranks_in_several_files():
+    launch = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -np 4"
+    shape = "--family deepseek_moe --layers 2 --dim 256 --experts 128 --expert-dim 2560 --seq-len 24 --batch 4"
+    flags = f"{shape} --val-data text --sample-tokens 0 --out run"
+    train_moe(f"{flags} --steps 1 --ep 2 --keep 1", launch)
+    train_moe("--out run --resume --steps 2")
+    assert sorted(p.name for p in Path("run").glob("step-*/*.safetensors")) == [
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+    ]
+    train_moe("--out run --resume --steps 3 --ep 4", launch)
+    assert their_loss(*load("run/latest")) == pytest.approx(our_loss("run"), rel=1e-6)
+    shutil.rmtree("run")
 
 
 def test_export_keeps_the_selection_bias():

@@ -1,0 +1,81 @@
+// Who holds what. Groups of `ep` consecutive ranks share out the experts, and ZeRO-1 shards the optimiser's state over
+// the ranks that hold the same weights. This is arithmetic only, the same for every transport and device.
+#pragma once
+#include "tensors.h"
+
+typedef struct {
+    size_t ranks, rank, ep;
+} Layout;
+
+// Member i is rank first + i * stride, and we are member `me`.
+typedef struct {
+    size_t first, stride, size, me;
+} Group;
+
+static inline Group everyone(Layout l) { return (Group){0, 1, l.ranks, l.rank}; }
+static inline Group expert_group(Layout l) { return (Group){l.rank - l.rank % l.ep, 1, l.ep, l.rank % l.ep}; }
+static inline Group expert_replicas(Layout l) { return (Group){l.rank % l.ep, l.ep, l.ranks / l.ep, l.rank / l.ep}; }
+static inline size_t member(Group g, size_t i) { return g.first + i * g.stride; }
+
+// Elements of a tensor, counted as in the whole model, or of a buffer.
+typedef struct {
+    size_t first, count;
+} Slice;
+
+static inline Slice intersect(Slice a, Slice b) {
+    size_t first = max_size(a.first, b.first), end = min_size(a.first + a.count, b.first + b.count);
+    return (Slice){first, end > first ? end - first : 0};
+}
+
+// Tensors laid end to end, which the group reduces and gathers as one. Member i owns the i-th shard.
+typedef struct {
+    Group group;
+    size_t shard; // elements in each; the last are padding
+} Bucket;
+
+typedef struct {
+    size_t bucket, offset; // where the held part starts
+    Slice held;            // the weights and gradients that this rank has
+    Slice owned;           // the part of them that it updates, has moments for, and saves
+} Placement;
+
+typedef struct {
+    Bucket *buckets; // for each layer, and for the outer tensors: the dense bucket, then the experts'
+    size_t bucket_count;
+    Placement *of; // by tensor
+} Sharding;
+
+enum { TENSOR_ALIGNMENT = 16 }; // elements
+
+static inline size_t bucket_size(const Bucket *b) { return b->shard * b->group.size; }
+static inline Slice own_shard(const Bucket *b) { return (Slice){b->group.me * b->shard, b->shard}; }
+
+static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layout layout) {
+    Sharding s = {(Bucket *)allocate(2 * (layers + 1), sizeof(Bucket)), 2 * (layers + 1),
+                  (Placement *)allocate(tensors->count, sizeof(Placement))};
+    size_t *sizes = (size_t *)allocate(s.bucket_count, sizeof *sizes);
+    for (const Tensor *t = tensors->at; t < tensors->at + tensors->count; t++) {
+        size_t experts = t->place == PER_EXPERT, parts = experts ? layout.ep : 1, bucket = 2 * t->layer + experts;
+        s.of[t->index] =
+            (Placement){bucket, sizes[bucket], {layout.rank % parts * (t->size / parts), t->size / parts}, {0, 0}};
+        sizes[bucket] += round_up(t->size / parts, TENSOR_ALIGNMENT);
+    }
+    for (size_t b = 0; b < s.bucket_count; b++) {
+        Group group = b % 2 ? expert_replicas(layout) : everyone(layout);
+        s.buckets[b] = (Bucket){group, round_up(ceil_div(sizes[b], group.size), TENSOR_ALIGNMENT)};
+    }
+    for (Placement *p = s.of; p < s.of + tensors->count; p++) {
+        Slice mine = intersect((Slice){p->offset, p->held.count}, own_shard(&s.buckets[p->bucket]));
+        p->owned = (Slice){p->held.first + mine.first - p->offset, mine.count};
+    }
+    free(sizes);
+    return s;
+}
+
+// The bytes that a rank sends in a step, to reduce the gradients and gather the weights.
+static inline size_t sharding_bytes(const Sharding *s) {
+    size_t elements = 0;
+    for (const Bucket *b = s->buckets; b < s->buckets + s->bucket_count; b++)
+        elements += 2 * (b->group.size - 1) * b->shard;
+    return elements * sizeof(float);
+}

@@ -1,0 +1,148 @@
+// How a run starts, saves and ends. Everything that can be refused is refused before anything is written.
+#pragma once
+#include "messages.h"
+#include "sources.h"
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Starting
+
+static char *new_run_folder(void) {
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
+    make_folders("runs");
+    Text folder = text("runs/%s", stamp);
+    for (size_t n = 2; mkdir(folder.s, 0777) && errno == EEXIST; n++) folder = text("runs/%s-%zu", stamp, n);
+    return copy_string(folder.s);
+}
+
+static void prepare_output(Run *run) {
+    Options *o = &run->options;
+    if (!o->out) o->out = new_run_folder();
+    if (!run->log.file) {
+        if (holds_run(o->out)) die("another train_moe has started in %s; choose another --out", o->out);
+        make_folders(o->out);
+        log_open(&run->log, o->out);
+    }
+    log_rewind(&run->log, run->progress.step);
+    clear_after(o->out, run->progress.step);
+    Bytes printed;
+    FILE *f = print_into(&printed);
+    write_settings(f, o, &run->plan);
+    write_printed(f, &printed, o->out, "settings.json");
+}
+
+// Rank 0 prepares the folder, and the others must see the same one. They find out now, not at the first save.
+static void open_output(Run *run) {
+    Options *o = &run->options;
+    barrier(); // any rank may still refuse the run
+    if (!world.rank) prepare_output(run);
+    size_t length = o->out ? strlen(o->out) : 0;
+    o->out = broadcast_array(o->out, &length, 1);
+    Text path = text("%s/settings.json", o->out);
+    for (double start = now(); !exists(path.s) && now() - start < 5; usleep(100000))
+        names_free(list_folder(o->out)); // opening a folder makes an NFS client look again
+    Bytes settings = exists(path.s) ? read_file(path.s) : (Bytes){copy_string(""), 0};
+    if (!same_as_rank_0(random_key(0, settings.at)))
+        die("%s is not the folder here that it is on rank 0; give an --out on a file system that all ranks share",
+            o->out);
+    free(settings.at);
+}
+
+// Returns false if there is nothing to do.
+static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
+    Options *o = &run->options;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    *run = (Run){.program = argv[0], .seats = ranks_start(), .device = {backend, &run->plan, NULL}};
+    *o = options_parse(argc, argv);
+    check_same_flags(o);
+    if (o->help) print_help();
+    if (o->version) puts("train_moe " VERSION);
+    if (o->help || o->version) return false;
+
+    choose_model(run);
+    // Ranks that are only being sized are taken to share this machine.
+    size_t memory = o->gpus == world.ranks ? memory_per_rank(run->seats, world.ranks) : machine_memory() / o->gpus;
+    plan_memory(run, memory);
+    if (o->dry_run) {
+        print_dry_run(run);
+        return false;
+    }
+    if (run->resumed && run->progress.step >= o->steps) {
+        printf(
+            "%s has finished, at step %zu; a larger --steps trains it for longer, and --init evaluates or samples it\n",
+            o->out, run->progress.step);
+        return false;
+    }
+    check_memory(run, memory);
+    open_data(run);
+    if (isnan(o->peak_tflops)) o->peak_tflops = measure_total_peak(run->seats) / 1e12 / (double)world.ranks;
+    run->log.plan = &run->plan;
+    run->log.peak = o->peak_tflops * 1e12 * (double)world.ranks;
+    if (!world.rank && (o->steps || o->out)) check_disk(run, o->out ? o->out : "runs");
+
+    run->device.model = backend->create(&run->plan);
+    if (*run->origin.s) checkpoint_load(run->device, run->origin_type, run->origin.s, run->progress.step > 0);
+    else initialize_weights(run->device, o->seed);
+    run->inputs = allocate(o->micro_batch * o->seq_len, sizeof(int));
+    run->targets = allocate(o->micro_batch * o->seq_len, sizeof(int));
+    run->load = allocate(moe_layers(&o->model) * o->model.experts, sizeof *run->load);
+
+    catch_signals(o->steps > 0);
+    if (o->steps || o->out) open_output(run);
+    print_banner(run);
+    run->saved_at = now();
+    run->log.began = now() - run->progress.elapsed;
+    return run->running = true;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// On the way, and at the end
+
+static Totals fresh_totals(Run *run) {
+    const Config *c = &run->plan.config;
+    return (Totals){.load = memset(run->load, 0, moe_layers(c) * c->experts * sizeof *run->load)};
+}
+
+static void sum_over_ranks(Totals *totals, const Config *c) {
+    double losses[] = {totals->loss, totals->aux_loss, totals->z_loss};
+    sum_words(losses, LENGTH(losses), true);
+    sum_words(totals->load, moe_layers(c) * c->experts, false);
+    *totals = (Totals){losses[0], losses[1], losses[2], totals->load};
+}
+
+static bool save_is_overdue(const Run *run) { return on_any_rank(now() - run->saved_at >= SAVE_SECONDS); }
+
+static void save(Run *run) {
+    if (is_saved(run)) return;
+    run->progress.elapsed = now() - run->log.began;
+    log_sync(&run->log);
+    checkpoint_save(run->device, &run->options, &run->tokenizer, run->progress, run->mark);
+    run->last_saved = checkpoint_path(run->options.out, run->progress.step);
+    run->saved_at = now();
+    printf("saved       %s\n", run->last_saved.s);
+}
+
+// Returns the exit status.
+static int run_finish(Run *run) {
+    const Options *o = &run->options;
+    bool stopped = run->running && run->progress.step < o->steps;
+    if (stopped) printf("Stopped after step %zu. To go on:\n  %s\n", run->progress.step, resume_command(run).s);
+    else if (run->running && o->steps) print_next_steps(run);
+    if (run->device.model) run->device.backend->destroy(run->device.model);
+    if (run->log.file) fclose(run->log.file);
+    corpus_close(&run->data);
+    corpus_close(&run->val_data);
+    tokenizer_free(&run->tokenizer);
+    options_free(&run->options);
+    options_free(&run->saved);
+    void *blocks[] = {run->plan.tensors.at,
+                      run->plan.sharding.buckets,
+                      run->plan.sharding.of,
+                      run->notes.at,
+                      run->inputs,
+                      run->targets,
+                      run->load};
+    for (size_t i = 0; i < LENGTH(blocks); i++) free(blocks[i]);
+    ranks_finish(run->seats);
+    return stopped ? EXIT_STOPPED : 0;
+}

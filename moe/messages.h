@@ -1,0 +1,99 @@
+// What a run tells its user: the banner at start, and how to go on at the end.
+#pragma once
+#include "sizing.h"
+
+static void print_model(const Run *run) {
+    const Config *c = &run->plan.config;
+    printf("model       %s: %zu layers of width %zu, ", c->experts ? families[c->family].name : saved_type(c)->name,
+           c->layers, c->dim);
+    if (c->experts) printf("top-%zu of %zu experts of width %zu", c->top_k, c->experts, c->expert_dim);
+    else printf("dense MLPs of width %zu", c->dense_dim);
+    if (c->shared_experts) printf(", %zu shared", c->shared_experts);
+    if (c->experts && c->dense_layers) printf(", the first %zu dense", c->dense_layers);
+    printf("\nparameters  %s in total, %s active for each token\n", human_count((double)run->plan.tensors.params).s,
+           human_count((double)run->plan.tensors.active_params).s);
+    if (*run->origin.s) printf("%-11s %s\n", run->resumed ? "resumed" : "weights", run->origin.s);
+}
+
+static void print_ranks(const Seat *seats, Layout layout, size_t experts) {
+    double machines = 0;
+    bool bound = false;
+    for (size_t rank = 0; rank < layout.ranks; rank++) {
+        machines += 1 / (double)neighbours(seats, layout.ranks, rank).on_machine;
+        bound |= seats[rank].cores.bound_to_one;
+    }
+    printf("ranks       %zu on %.0f machine%s", layout.ranks, machines, machines > 1.5 ? "s" : "");
+    if (experts) printf(", each with %zu of the %zu experts", experts / layout.ep, experts);
+    putchar('\n');
+    if (bound)
+        puts("warning     the launcher has bound a rank to one core; for more, use mpirun --bind-to none or srun -c "
+             "CORES");
+    if (group_spans_machines(seats, layout))
+        puts("warning     an expert group spans machines, so its tokens cross the network in every layer; lower --ep");
+}
+
+static void print_banner(const Run *run) {
+    const Options *o = &run->options;
+    fputs(run->notes.at, stdout);
+    if (run->resumed) print_changes(o, &run->saved);
+    print_model(run);
+    printf("%-11s %s\n", world.ranks > 1 ? "memory/rank" : "memory", memory_text(&run->memory).s);
+    printf("device      cpu%s: %s, %s, %zu thread%s%s, peak %.0f GFLOP/s\n",
+           o->device == DEVICE_AUTO ? " (this build has no CUDA)" : "", cpu_name().s, SIMD_NAME, thread_count(),
+           thread_count() == 1 ? "" : "s", world.ranks > 1 ? " a rank" : "", run->log.peak / 1e9);
+    if (world.launched) print_ranks(run->seats, run->plan.layout, o->model.experts);
+    if (*THREADS_NOTE) printf("note        %s\n", THREADS_NOTE);
+    if (o->steps) {
+        size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
+        printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.sources->path,
+               human_count((double)run->loader.stream.tokens).s, human_count((double)run->validation.tokens).s);
+        if (run->data.skipped) printf("; skipped %zu that are hidden, empty, binary or runs", run->data.skipped);
+        printf("\nplan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
+               (double)sequences / (double)stream_sequences(run->loader.stream, o->seq_len));
+        if (o->micro_batch < o->batch / world.ranks) printf(", %zu sequences at a time", o->micro_batch);
+        putchar('\n');
+    }
+    if (run->tokenizer.kind == NO_TOKENIZER)
+        puts("note        there is no tokenizer, so none is saved and nothing is sampled");
+    if (run->tokenizer.kind == OTHER_TOKENIZER)
+        puts("note        the model's tokenizer is not bytes, so nothing is sampled");
+    if (run->assumes_bytes)
+        puts(
+            "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
+    if (o->out) printf("output      %s\n", o->out);
+    putchar('\n');
+}
+
+// A word that a shell will read back as s.
+static Text shell_word(const char *s) {
+    if (!s[strspn(s, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-+=.,:/@")]) return text("%s", s);
+    Text word = {"'"};
+    for (; *s; s++) word = *s == '\'' ? text("%s'\\''", word.s) : text("%s%c", word.s, *s);
+    return text("%s'", word.s);
+}
+
+static Text resume_command(const Run *run) {
+    return text("%s%s --out %s --resume", world.ranks > 1 ? text("mpirun -np %zu --bind-to none ", world.ranks).s : "",
+                shell_word(run->program).s, shell_word(run->options.out).s);
+}
+
+static void stop_diverged(const Run *run, const char *what) {
+    if (!*run->last_saved.s)
+        die("%s. There is no checkpoint yet; start again with a lower --lr or a longer --warmup", what);
+    die("%s. The last good checkpoint is %s; go on with `%s` and a lower --lr, or a new --seed to pass a bad batch%s",
+        what, run->last_saved.s, resume_command(run).s,
+        is_saved(run) ? ". If that fails too, its own update did the harm: move it away, to go back to the one before"
+                      : "");
+}
+
+static void print_next_steps(const Run *run) {
+    const Options *o = &run->options;
+    Text program = shell_word(run->program);
+    puts("\nTo try next:");
+    if (!o->data) printf("  %s --data FILE    # train on your own text\n", program.s);
+    if (run->tokenizer.kind == BYTE_TOKENIZER)
+        printf("  %s --init %s --steps 0 --prompt \"%s\"    # sample\n", program.s, shell_word(o->out).s,
+               o->data ? "The " : "static ");
+    printf("  %s --steps %zu    # train for longer\n", resume_command(run).s, 2 * o->steps);
+    printf("  %s --help\n", program.s);
+}

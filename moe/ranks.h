@@ -1,0 +1,89 @@
+// Starting as one rank of many: a fair share of the machine, and the check that all ranks mean the same run.
+#pragma once
+#include "collectives.h"
+#include "machine.h"
+#include "options.h"
+
+// Where a rank runs.
+typedef struct {
+    uint64_t host;
+    Cores cores;
+    size_t memory;
+} Seat;
+
+// How many ranks are on this one's machine, and how many of them may use any of its cores. Both count itself.
+typedef struct {
+    size_t on_machine, on_cores;
+} Neighbours;
+
+static Neighbours neighbours(const Seat *seats, size_t ranks, size_t rank) {
+    Neighbours n = {0, 0};
+    for (const Seat *other = seats; other < seats + ranks; other++) {
+        uint64_t common = 0;
+        for (size_t i = 0; i < LENGTH(other->cores.bits); i++)
+            common |= other->cores.bits[i] & seats[rank].cores.bits[i];
+        n.on_machine += other->host == seats[rank].host;
+        n.on_cores += other->host == seats[rank].host && common;
+    }
+    return n;
+}
+
+static bool group_spans_machines(const Seat *seats, Layout layout) {
+    for (size_t rank = 0; rank < layout.ranks; rank++)
+        if (seats[rank].host != seats[rank - rank % layout.ep].host) return true;
+    return false;
+}
+
+// The least that any rank has, so that all of them choose the same micro-batch.
+static size_t memory_per_rank(const Seat *seats, size_t ranks) {
+    size_t least = SIZE_MAX;
+    for (size_t rank = 0; rank < ranks; rank++)
+        least = min_size(least, seats[rank].memory / neighbours(seats, ranks, rank).on_machine);
+    return least;
+}
+
+// Returns every rank's seat. Ranks that may use the same cores split them, unless OMP_NUM_THREADS says otherwise.
+static Seat *ranks_start(void) {
+    transport_start();
+    if (world.rank && !freopen("/dev/null", "w", stdout)) die("cannot open /dev/null: %s", strerror(errno));
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    Seat *seats = allocate(world.ranks, sizeof *seats);
+    seats[world.rank] = (Seat){random_key(0, host), usable_cores(), machine_memory()};
+    all_gather(seats, sizeof *seats, everyone((Layout){world.ranks, world.rank, 1}));
+    if (world.ranks > 1 && !*environment("OMP_NUM_THREADS", ""))
+        use_threads(max_size(seats[world.rank].cores.count / neighbours(seats, world.ranks, world.rank).on_cores, 1));
+    return seats;
+}
+
+// FLOP/s of all ranks together. Where ranks outnumber their cores, each has only a part of what it measures.
+static double measure_total_peak(const Seat *seats) {
+    size_t threads = thread_count() * neighbours(seats, world.ranks, world.rank).on_cores;
+    double share = fmin(1, (double)max_size(seats[world.rank].cores.count, thread_count()) / (double)threads);
+    barrier();
+    return sum_real(measure_peak() * share);
+}
+
+static void ranks_finish(Seat *seats) {
+    barrier(); // rank 0 hears of errors only while it waits
+    transport_finish();
+    free(seats);
+}
+
+static bool same_as_rank_0(uint64_t digest) {
+    uint64_t first = digest;
+    broadcast(&first, sizeof first);
+    return first == digest;
+}
+
+// The data may lie at another path on each machine, so it is compared by content later.
+static void check_same_flags(const Options *o) {
+    FOR_OPTIONS(option) {
+        bool is_data = option->field == AT(data) || option->field == AT(val_data);
+        Text value = option_get(o, option);
+        if (!same_as_rank_0(is_data ? equal(value.s, "none") : random_key(0, value.s)))
+            die("--%s is %s here, but not on rank 0; start all ranks with the same flags", option->flag, value.s);
+    }
+    if (!same_as_rank_0(o->help + 2U * o->version))
+        die("only some ranks have --help or --version; start all with the same flags");
+}

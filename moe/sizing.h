@@ -1,0 +1,87 @@
+// Does the run fit in memory and on the disk? And the report of --dry-run.
+#pragma once
+#include "run.h"
+
+static void plan_memory(Run *run, size_t available) {
+    Options *o = &run->options;
+    Plan *plan = &run->plan;
+    *plan = (Plan){o->model,
+                   list_tensors(&o->model),
+                   {o->gpus, world.rank % o->gpus, o->ep},
+                   .seq_len = o->seq_len,
+                   .train = o->steps > 0,
+                   .recompute = o->recompute,
+                   .aux_loss = o->aux_loss,
+                   .z_loss = o->z_loss};
+    plan->sharding = shard_tensors(&plan->tensors, o->model.layers, plan->layout);
+    // Slots are counted in ints, and a rank may be sent all the tokens of its group.
+    size_t share = ceil_div(o->batch, o->gpus), most = INT32_MAX / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
+    if (!most || (o->micro_batch != AUTO && min_size(o->micro_batch, share) > most))
+        die("--micro-batch x --seq-len x --top-k x --ep is over 2^31; lower --micro-batch or --seq-len");
+    // Left to us, the batch is halved until it takes half the memory, which leaves room for others and for the data.
+    plan->micro_batch = min_size(min_size(o->micro_batch, share), most);
+    for (;; plan->micro_batch = ceil_div(plan->micro_batch, 2)) {
+        run->memory = run->device.backend->measure(plan);
+        size_t varies = run->memory.bytes[FOR_ACTIVATIONS] + run->memory.bytes[FOR_SCRATCH];
+        size_t left = available - min_size(available, run->memory.total - varies);
+        if (o->micro_batch != AUTO || varies <= left / 2 || plan->micro_batch == 1) break;
+    }
+    o->micro_batch = plan->micro_batch;
+}
+
+static Text memory_text(const Memory *memory) {
+    Text t = text("%s:", human_bytes((double)memory->total).s);
+    for (Use use = 0; use < NUM_USES; use++)
+        if (memory->bytes[use])
+            t = text("%s%s %s %s", t.s, use ? "," : "", use_names[use], human_bytes((double)memory->bytes[use]).s);
+    return t;
+}
+
+static void check_memory(const Run *run, size_t available) {
+    const Memory *m = &run->memory;
+    bool batch_is_to_blame = m->total - m->bytes[FOR_ACTIVATIONS] - m->bytes[FOR_SCRATCH] < available;
+    if (m->total > available)
+        die("%s has %s of memory, and needs %s; %s", world.ranks > 1 ? "a rank" : "this machine",
+            human_bytes((double)available).s, memory_text(m).s,
+            batch_is_to_blame ? "lower --micro-batch or --seq-len, or add --recompute"
+                              : "use a smaller model, or more machines and a larger --ep; --dry-run will size it");
+}
+
+// A new checkpoint is whole before an old one goes, so there may be one more than --keep.
+static void check_disk(const Run *run, const char *out) {
+    const Options *o = &run->options;
+    size_t steps = o->steps - run->progress.step, saves = 1;
+    double seconds = (double)steps * (double)(o->batch * o->seq_len) * (double)flops_per_token(&o->model, o->seq_len) /
+                     run->log.peak;
+    if (o->save_every == AUTO) saves += (size_t)fmin(seconds / SAVE_SECONDS, (double)steps);
+    else if (o->save_every && steps) saves = ceil_div(o->steps, o->save_every) - run->progress.step / o->save_every;
+    Steps present = list_checkpoints(out, "");
+    free(present.at);
+    if (o->keep) saves = min_size(saves, o->keep + 1 - min_size(o->keep, present.count));
+    double needed = (double)saves * (double)checkpoint_size(&run->plan), room = (double)free_space(out);
+    if (needed > room)
+        die("the disk of %s has %s free, and %zu checkpoints need %s; make room, lower --keep, or choose another --out",
+            out, human_bytes(room).s, saves, human_bytes(needed).s);
+}
+
+static void print_dry_run(const Run *run) {
+    const Plan *plan = &run->plan;
+    JsonWriter w = {stdout, 0};
+    json_put_count(&w, "params", plan->tensors.params);
+    json_put_count(&w, "active_params", plan->tensors.active_params);
+    json_put_count(&w, "flops_per_token", flops_per_token(&plan->config, plan->seq_len));
+    json_put_count(&w, "ranks", plan->layout.ranks);
+    json_put_count(&w, "ep", plan->layout.ep);
+    json_put_count(&w, "micro_batch", plan->micro_batch);
+    fputc('{', json_key(&w, "memory_per_rank"));
+    for (Use use = 0; use < NUM_USES; use++) printf("\"%s\": %zu, ", use_names[use], run->memory.bytes[use]);
+    printf("\"total\": %zu}", run->memory.total);
+    json_put_count(&w, "checkpoint_bytes", checkpoint_size(plan));
+    const Options *o = &run->options;
+    double tokens = (double)(o->batch * o->seq_len) / (double)o->gpus;
+    size_t zero = plan->train ? sharding_bytes(&plan->sharding) : 0;
+    size_t experts = plan->train ? (size_t)round(tokens * exchange_bytes_per_token(&o->model, o->ep, o->recompute)) : 0;
+    json_put_count(&w, "exchanged_bytes_per_step", zero + experts);
+    json_put_count(&w, "all_to_all_bytes_per_step", experts);
+    json_end(&w);
+}

@@ -1,0 +1,178 @@
+// Where a run's model and data come from: flags, a config, a model's folder or a checkpoint; files, or our own source.
+#pragma once
+#include "run.h"
+
+// What ./train_moe learns when it is given no data. The Makefile turns our source files into this list of bytes.
+static const unsigned char own_source[] = {
+#include "own_source.inc"
+};
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Where the model comes from
+
+static Config read_config_flag(const char *path) {
+    Text file = is_folder(path) ? text("%s/config.json", path) : text("%s", path);
+    Json *json = json_read(file.s);
+    Config c = config_read((ConfigFile){json, file.s});
+    json_free(json);
+    c.max_positions = 0; // fresh weights have seen none
+    return c;
+}
+
+// Takes the model and the tokenizer of the weights in run->origin.
+static void adopt_origin(Run *run, ConfigFile file) {
+    Options *o = &run->options;
+    Config saved = config_read(file);
+    if (o->config) {
+        Options asked = *o;
+        Config base = read_config_flag(o->config);
+        model_from_flags(&asked, &base, saved.vocab);
+        check_same_model(&asked.model, &saved, o->config, run->origin.s);
+    }
+    model_from_weights(o, &saved, run->origin.s);
+    run->origin_type = config_type(file);
+    run->tokenizer = tokenizer_read(run->origin.s, file.json);
+}
+
+static void start_from_checkpoint(Run *run, size_t step) {
+    Options *o = &run->options;
+    run->last_saved = run->origin = checkpoint_path(o->out, step);
+    run->resumed = true;
+    Text path = text("%s/" STATE_FILE, run->origin.s);
+    Json *state = read_trainer_state(&run->progress, &run->mark, path.s);
+    run->saved = options_read(json_get(state, "settings"));
+    inherit_settings(o, &run->saved, true, step > 0);
+    adopt_origin(run, (ConfigFile){json_get(state, "config"), path.s});
+    if (o->seq_len != AUTO) // with another length, go on from the same token
+        run->progress.position = ceil_div(run->progress.position * run->saved.seq_len, o->seq_len);
+    json_free(state);
+}
+
+static void start_from_init(Run *run, FILE *notes) {
+    const char *init = run->options.init;
+    if (!is_folder(init))
+        die("--init %s is not a folder; give a run's folder, or a downloaded model's with its config.json", init);
+    size_t step = newest_whole_checkpoint(init, false, notes);
+    run->origin = step == SIZE_MAX ? text("%s", init) : checkpoint_path(init, step);
+    if (step == SIZE_MAX && !exists(text("%s/config.json", init).s))
+        die("--init %s has neither a config.json nor a checkpoint; check the path", init);
+    Text path = text("%s/config.json", run->origin.s);
+    Json *config = json_read(path.s);
+    adopt_origin(run, (ConfigFile){config, path.s});
+    json_free(config);
+}
+
+// For a run that ended before its first checkpoint.
+static void recall_flags(Run *run, FILE *notes) {
+    Text path = text("%s/settings.json", run->options.out);
+    if (!exists_for_rank_0(path.s)) return;
+    Json *settings = json_read(path.s);
+    run->saved = options_read(settings);
+    inherit_settings(&run->options, &run->saved, false, false);
+    fprintf(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s\n",
+            path.s);
+    json_free(settings);
+}
+
+static bool holds_run(const char *out) {
+    Steps steps = list_checkpoints(out, "");
+    free(steps.at);
+    return steps.count || exists(text("%s/log.jsonl", out).s) || exists(text("%s/settings.json", out).s);
+}
+
+static void choose_model(Run *run) {
+    Options *o = &run->options;
+    FILE *notes = print_into(&run->notes);
+    count_ranks(o, world.ranks);
+    if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
+    if (o->out &&
+        (exists(text("%s/model.safetensors", o->out).s) || exists(text("%s/model.safetensors.index.json", o->out).s)))
+        die("--out %s is a model's folder; give the folder of a run, or a new one", o->out);
+    bool occupied = o->out && !o->dry_run && !world.rank && holds_run(o->out);
+    if (occupied && !o->resume)
+        die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
+    if (occupied) log_open(&run->log, o->out); // lock it before reading it
+    size_t step = o->resume ? newest_whole_checkpoint(o->out, true, notes) : SIZE_MAX;
+    if (o->resume && step == SIZE_MAX) recall_flags(run, notes);
+    if (step != SIZE_MAX) start_from_checkpoint(run, step);
+    else if (o->init) start_from_init(run, notes);
+    else {
+        Config base = o->config ? read_config_flag(o->config) : o->model;
+        model_from_flags(o, o->config ? &base : NULL, BYTE_VOCAB);
+        run->tokenizer = (Tokenizer){NO_TOKENIZER, .bos = SIZE_MAX, .eos = SIZE_MAX};
+    }
+    fclose(notes);
+    check_model(&o->model);
+    training_defaults(o);
+    check_training(o);
+    check_layout(o);
+    if (o->steps || !o->model.max_positions) o->model.max_positions = max_size(o->model.max_positions, o->seq_len);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Data
+
+static void choose_tokenizer(Run *run) {
+    const Options *o = &run->options;
+    bool fresh = !*run->origin.s, has_text = run->data.text_files || run->val_data.text_files;
+    bool has_shards = run->data.text_files < run->data.count || run->val_data.text_files < run->val_data.count;
+    if (has_shards && fresh && !o->config && !given(o, &o->model.vocab))
+        die("token shards do not record their vocabulary; give its size with --vocab");
+    if (has_text && run->tokenizer.kind == OTHER_TOKENIZER)
+        die("the model in %s has a tokenizer of its own, and text is read only as bytes; give token shards",
+            run->origin.s);
+    if (has_text && has_shards && o->model.vocab != BYTE_VOCAB)
+        die("--data and --val-data mix token shards with text, which is read as bytes; give only one kind");
+    if (has_text && o->model.vocab < BYTE_VOCAB)
+        die("text is read as %d ids, and the vocabulary has %zu; give token shards, or a model with a larger --vocab",
+            BYTE_VOCAB, o->model.vocab);
+    if (run->tokenizer.kind == NO_TOKENIZER && (has_text || (fresh && !has_shards && o->model.vocab >= BYTE_VOCAB))) {
+        run->tokenizer = byte_tokenizer();
+        run->assumes_bytes = !fresh;
+    }
+}
+
+// What is held out does not depend on whether or how often it is evaluated, and a resumed run keeps it.
+static void split_data(Run *run) {
+    Options *o = &run->options;
+    size_t tokens = run->data.tokens, most = o->eval_tokens ? o->eval_tokens + 1 : SIZE_MAX;
+    size_t held_out = o->val_data ? 0 : min_size(ceil_div(tokens, 10), most);
+    DataMark mark = {tokens, corpus_digest(&run->data, o->model.vocab), tokens - held_out};
+    if (run->progress.step && (mark.tokens != run->mark.tokens || mark.digest != run->mark.digest))
+        die("--data %s (%zu tokens) is not what %s was trained on (%zu tokens%s); give that data, or train on this "
+            "with --init and another --out",
+            o->data ? o->data : "[our own source]", tokens, run->origin.s, run->mark.tokens,
+            tokens == run->mark.tokens ? ", but other ones" : "");
+    if (!run->progress.step) run->mark = mark;
+
+    Stream train = {&run->data, 0, min_size(run->mark.train_tokens, tokens)};
+    run->loader = (Loader){train, o->seq_len, o->model.vocab, !o->no_shuffle, o->seed};
+    run->validation = o->val_data ? (Stream){&run->val_data, 0, run->val_data.tokens}
+                                  : (Stream){&run->data, train.tokens, tokens - train.tokens};
+    run->validation.tokens = min_size(run->validation.tokens, most);
+    if (!same_as_rank_0(mark.digest))
+        die("--data is not the same here as on rank 0; give every rank the same files, and all of them");
+    if (!same_as_rank_0(corpus_digest(&run->val_data, o->model.vocab)))
+        die("--val-data is not the same here as on rank 0; give every rank the same files");
+
+    if (o->steps && !stream_sequences(train, o->seq_len))
+        die("--data has %zu tokens to train on, and one sequence needs %zu; give more data, or lower --seq-len",
+            train.tokens, o->seq_len + 1);
+    if (o->eval_every && (tokens || o->val_data) && run->validation.tokens < 2)
+        die("there are %zu tokens to validate on, and a loss needs 2; give more data, or --eval-every 0",
+            run->validation.tokens);
+    // A token costs a third as much to evaluate as to train on, so this keeps evaluation under a tenth of the time.
+    count_default(&o->eval_every, round_up(4 * run->validation.tokens / (o->batch * o->seq_len) + 1, 200));
+}
+
+static void open_data(Run *run) {
+    const Options *o = &run->options;
+    if (o->val_data) run->val_data = corpus_open("--val-data", o->val_data, NULL);
+    // The same path for both is taken at its word: someone wants the loss on the training data.
+    bool same = o->data && o->val_data &&
+                (same_place(o->data, o->val_data) || equal(saved_path(o->data).s, saved_path(o->val_data).s));
+    if (o->data) run->data = corpus_open("--data", o->data, same ? NULL : &run->val_data);
+    else if (o->steps) run->data = corpus_of_bytes("our own source", own_source, sizeof own_source);
+    choose_tokenizer(run);
+    split_data(run);
+}
