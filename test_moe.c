@@ -377,6 +377,8 @@ TEST(initial_weights) {
             check_near("variance", dot(w, w, t->size) / (double)t->size, 0.4 / 64 / (t->role == PROJECTION ? 6 : 1),
                        0.03);
     }
+    const float *embedding = model_of(run)->w.embedding;
+    check_near("the embedding's variance", dot(embedding, embedding, 19 * 64) / (19 * 64), 1, 0.15);
     const Layer *layers = model_of(run)->layers;
     CHECK(!same_bits(layers[1].w.expert_up, layers[2].w.expert_up, 4) &&
           !same_bits(layers[1].w.expert_up, layers[1].w.mlp_up, 4));

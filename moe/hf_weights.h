@@ -232,7 +232,8 @@ static void write_state(Device d, State state, const char *folder, const char *n
         end = file_end(list, first, limit);
         uint64_t sum = write_entries(d, state, list.at + first, end - first, text("%s/%s", folder, file.s).s);
         json_put_string(checksums, file.s, checksum_text(sum).s);
-        for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, file.s);
+        const char *slash = strrchr(file.s, '/'); // the index lies beside the files
+        for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, slash ? slash + 1 : file.s);
     }
     fputs("\n}}\n", f);
     fclose(f);

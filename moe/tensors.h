@@ -6,6 +6,7 @@ typedef enum { OUTER, PER_LAYER, PER_EXPERT } Place;
 
 typedef enum {
     MATRIX,     // starts random, and decays
+    EMBEDDING,  // a matrix that starts at variance 1, unless it is the head too
     PROJECTION, // a matrix that writes to the residual stream, so it starts smaller in a deeper model
     GAIN,       // a vector that starts at 1 and does not decay
     BIAS,       // a vector that starts at 0 and has no gradient
@@ -16,7 +17,7 @@ typedef enum {
 // clang-format off
 #define PARAMETERS(X)                                                                                             \
     /* name        place       present if  role        cols   {name, rows} of each matrix */                      \
-    X(embedding,   OUTER,      true,       MATRIX,     C,     {"model.embed_tokens.weight", V})                   \
+    X(embedding,   OUTER,      true,       EMBEDDING,  C,     {"model.embed_tokens.weight", V})                   \
     X(attn_norm,   PER_LAYER,  true,       GAIN,       1,     {"input_layernorm.weight", C})                      \
     X(qkv,         PER_LAYER,  true,       MATRIX,     C,     {"self_attn.q_proj.weight", Q},                     \
                                                               {"self_attn.k_proj.weight", KV},                    \
@@ -90,15 +91,17 @@ static inline Tensors list_tensors(const Config *c) {
     return list;
 }
 
-static inline bool is_matrix(const Tensor *t) { return t->role == MATRIX || t->role == PROJECTION; }
+static inline bool is_matrix(const Tensor *t) { return t->role != GAIN && t->role != BIAS; }
 static inline float **tensor_in(Weights *weights, const Tensor *t) { return (float **)((char *)weights + t->field); }
 
-// Fresh values for `count` elements from `first`. They depend on the seed, the tensor and the element, and nothing
-// else. The variance 2 / (5 dim) is Nguyen and Salazar's, and the scaling by depth GPT-2's.
+// Fresh values for `count` elements from `first`. They depend on the seed, the tensor and the element alone.
+// The variance 2 / (5 dim) is Nguyen and Salazar's, and the scaling by depth GPT-2's. An embedding that small would
+// drown in attention's output, which at first is alike for all tokens, and the routers would start out collapsed.
 static inline void initial_values(float *out, const Config *c, const Tensor *t, size_t first, size_t count,
                                   uint64_t seed) {
     uint64_t key = random_bits(random_key(seed, t->name), t->layer);
     float deviation = (float)sqrt(0.4 / (double)(c->dim * (t->role == PROJECTION ? 2 * c->layers : 1)));
+    if (t->role == EMBEDDING && !c->tie_embeddings) deviation = 1;
 #pragma omp parallel for
     for (size_t i = 0; i < count; i++)
         out[i] = is_matrix(t) ? deviation * random_normal(key, first + i) : t->role == GAIN ? 1.f : 0.f;
