@@ -104,3 +104,9 @@ static double sum_real(double x) { return sum_words(&x, 1, true), x; }
 static size_t sum_count(size_t x) { return sum_words(&x, 1, false), x; }
 static bool on_any_rank(bool condition) { return sum_count(condition) > 0; }
 static void barrier(void) { sum_count(0); }
+
+static bool same_as_rank_0(uint64_t digest) {
+    uint64_t first = digest;
+    broadcast(&first, sizeof first);
+    return first == digest;
+}

@@ -120,8 +120,21 @@ static void check_tied_head(Archive *a, const Config *c, const char *path, float
     }
 }
 
+// A digest of the start of each tensor, to tell a stale copy of a model on one machine.
+static uint64_t archive_digest(const Archive *a) {
+    uint64_t digest = 0;
+    for (const Stored *t = a->tensors; t < a->tensors + a->count; t++) {
+        uint64_t start = 0;
+        read_at(&a->files[t->file], &start, min_size(sizeof start, t->bytes), t->offset);
+        digest = random_bits(digest, start);
+    }
+    return digest;
+}
+
 static void read_state(Device d, State state, const ModelType *type, const char *path) {
     Archive a = archive_open(path);
+    if (world.ranks > 1 && !same_as_rank_0(archive_digest(&a)))
+        die("%s is not the same here as on rank 0; give every rank the same files", path);
     Entries entries = list_entries(d.plan, type, state);
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     for (size_t i = 0; i < entries.count; i++) read_entry(d, state, &a, &entries.at[i], path, values);

@@ -31,6 +31,8 @@ static void prepare_output(Run *run) {
     write_printed(f, &printed, o->out, "settings.json");
 }
 
+static Text launch_file(const char *out, uint64_t nonce) { return text("%s/.launch-%s", out, checksum_text(nonce).s); }
+
 // Rank 0 prepares the folder, and the others must see the same one. They find out now, not at the first save.
 static void open_output(Run *run) {
     Options *o = &run->options;
@@ -38,14 +40,18 @@ static void open_output(Run *run) {
     if (!world.rank) prepare_output(run);
     size_t length = o->out ? strlen(o->out) : 0;
     o->out = broadcast_array(o->out, &length, 1);
-    Text path = text("%s/settings.json", o->out);
+    if (world.ranks == 1) return;
+
+    uint64_t nonce = random_bits((uint64_t)getpid(), (uint64_t)(now() * 1e9));
+    if (!world.rank) write_file(launch_file(o->out, nonce).s, (Bytes){"", 0});
+    broadcast(&nonce, sizeof nonce);
+    Text path = launch_file(o->out, nonce);
     for (double start = now(); !exists(path.s) && now() - start < 5; usleep(100000))
         names_free(list_folder(o->out)); // opening a folder makes an NFS client look again
-    Bytes settings = exists(path.s) ? read_file(path.s) : (Bytes){copy_string(""), 0};
-    if (!same_as_rank_0(random_key(0, settings.at)))
-        die("%s is not the folder here that it is on rank 0; give an --out on a file system that all ranks share",
-            o->out);
-    free(settings.at);
+    bool shared = exists(path.s);
+    barrier();
+    if (!world.rank) unlink(path.s);
+    if (!shared) die("%s is not the folder here that it is on rank 0; give an --out that all ranks share", o->out);
 }
 
 // Returns false if there is nothing to do.
@@ -60,17 +66,18 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
     if (o->help || o->version) return false;
 
     choose_model(run);
+    check_same_flags(o); // again, for what they took from files
+    if (run->resumed && run->progress.step >= o->steps && !o->dry_run) {
+        printf("%s has finished, at step %zu; a larger --steps trains it on, and --init evaluates or samples it\n",
+               o->out, run->progress.step);
+        return false;
+    }
+    check_layout(o);
     // Ranks that are only being sized are taken to share this machine.
-    size_t memory = o->gpus == world.ranks ? memory_per_rank(run->seats, world.ranks) : machine_memory() / o->gpus;
+    size_t memory = memory_per_rank(run->seats, world.ranks) * world.ranks / o->gpus;
     plan_memory(run, memory);
     if (o->dry_run) {
         print_dry_run(run);
-        return false;
-    }
-    if (run->resumed && run->progress.step >= o->steps) {
-        printf(
-            "%s has finished, at step %zu; a larger --steps trains it for longer, and --init evaluates or samples it\n",
-            o->out, run->progress.step);
         return false;
     }
     check_memory(run, memory);

@@ -68,22 +68,33 @@ static inline Cores usable_cores(void) {
     return cores;
 }
 
-static inline size_t within_limit(size_t bytes, const char *limit_file) {
-    size_t limit = strtoull(system_line(limit_file, "").s, NULL, 10); // 0 for "max" or no file
-    return limit ? min_size(bytes, limit) : bytes;
+// Processes of one machine share a limit if they give it the same owner.
+typedef struct {
+    size_t bytes;
+    uint64_t owner;
+} Limit;
+
+// Total memory, and the limits of our container or batch job and of this process. Free memory would make defaults
+// differ from run to run.
+typedef struct {
+    Limit of[3];
+} MemoryLimits;
+
+static inline void tighten(Limit *limit, const char *file) {
+    size_t bytes = strtoull(system_line(file, "").s, NULL, 10); // 0 for "max" or no file
+    if (bytes && bytes <= limit->bytes) *limit = (Limit){bytes, random_key(0, file)};
 }
 
-// Total memory, or the limit of our container or batch job. Free memory would make defaults differ from run to run.
-static inline size_t machine_memory(void) {
-    size_t bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    bytes = within_limit(bytes, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
+static inline MemoryLimits memory_limits(void) {
+    Limit machine = {(size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE), 0}, job = machine;
+    tighten(&job, "/sys/fs/cgroup/memory/memory.limit_in_bytes");
     Text group = text("/sys/fs/cgroup%s/", system_line("/proc/self/cgroup", "0::").s);
     for (char *slash; (slash = strrchr(group.s, '/'));) {
         *slash = 0;
-        bytes = within_limit(bytes, text("%s/memory.max", group.s).s);
+        tighten(&job, text("%s/memory.max", group.s).s);
     }
-    struct rlimit limit;
-    return getrlimit(RLIMIT_AS, &limit) == 0 ? min_size(bytes, limit.rlim_cur) : bytes;
+    struct rlimit own;
+    return (MemoryLimits){{machine, job, {getrlimit(RLIMIT_AS, &own) ? SIZE_MAX : own.rlim_cur, (uint64_t)getpid()}}};
 }
 
 // FLOP/s of independent multiply-adds on all threads at once. The best of many short trials, since noise only slows.

@@ -60,6 +60,8 @@ static void print_banner(const Run *run) {
     if (run->assumes_bytes)
         puts(
             "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
+    if (world.launched && o->steps)
+        puts("note        to save and stop, send SIGUSR1 to the launcher; on Ctrl-C it may kill the ranks too soon");
     if (o->out) printf("output      %s\n", o->out);
     putchar('\n');
 }
@@ -72,9 +74,15 @@ static Text shell_word(const char *s) {
     return text("%s'", word.s);
 }
 
+// This program, started as it was this time.
+static Text launch_command(const Run *run) {
+    Text program = shell_word(run->program);
+    return world.ranks > 1 ? text("mpirun -np %zu --bind-to none %s --ep %zu", world.ranks, program.s, run->options.ep)
+                           : program;
+}
+
 static Text resume_command(const Run *run) {
-    return text("%s%s --out %s --resume", world.ranks > 1 ? text("mpirun -np %zu --bind-to none ", world.ranks).s : "",
-                shell_word(run->program).s, shell_word(run->options.out).s);
+    return text("%s --out %s --resume", launch_command(run).s, shell_word(run->options.out).s);
 }
 
 static void stop_diverged(const Run *run, const char *what) {
@@ -92,7 +100,7 @@ static void print_next_steps(const Run *run) {
     puts("\nTo try next:");
     if (!o->data) printf("  %s --data FILE    # train on your own text\n", program.s);
     if (run->tokenizer.kind == BYTE_TOKENIZER)
-        printf("  %s --init %s --steps 0 --prompt \"%s\"    # sample\n", program.s, shell_word(o->out).s,
+        printf("  %s --init %s --steps 0 --prompt \"%s\"    # sample\n", launch_command(run).s, shell_word(o->out).s,
                o->data ? "The " : "static ");
     printf("  %s --steps %zu    # train for longer\n", resume_command(run).s, 2 * o->steps);
     printf("  %s --help\n", program.s);

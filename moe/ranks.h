@@ -8,7 +8,7 @@
 typedef struct {
     uint64_t host;
     Cores cores;
-    size_t memory;
+    MemoryLimits memory;
 } Seat;
 
 // How many ranks are on this one's machine, and how many of them may use any of its cores. Both count itself.
@@ -37,8 +37,14 @@ static bool group_spans_machines(const Seat *seats, Layout layout) {
 // The least that any rank has, so that all of them choose the same micro-batch.
 static size_t memory_per_rank(const Seat *seats, size_t ranks) {
     size_t least = SIZE_MAX;
-    for (size_t rank = 0; rank < ranks; rank++)
-        least = min_size(least, seats[rank].memory / neighbours(seats, ranks, rank).on_machine);
+    for (const Seat *seat = seats; seat < seats + ranks; seat++)
+        for (size_t i = 0; i < LENGTH(seat->memory.of); i++) {
+            size_t sharers = 1;
+            for (const Seat *other = seats; other < seats + ranks; other++)
+                sharers +=
+                    other != seat && other->host == seat->host && other->memory.of[i].owner == seat->memory.of[i].owner;
+            least = min_size(least, seat->memory.of[i].bytes / sharers);
+        }
     return least;
 }
 
@@ -49,7 +55,7 @@ static Seat *ranks_start(void) {
     char host[256] = "";
     gethostname(host, sizeof host - 1);
     Seat *seats = allocate(world.ranks, sizeof *seats);
-    seats[world.rank] = (Seat){random_key(0, host), usable_cores(), machine_memory()};
+    seats[world.rank] = (Seat){random_key(0, host), usable_cores(), memory_limits()};
     all_gather(seats, sizeof *seats, everyone((Layout){world.ranks, world.rank, 1}));
     if (world.ranks > 1 && !*environment("OMP_NUM_THREADS", ""))
         use_threads(max_size(seats[world.rank].cores.count / neighbours(seats, world.ranks, world.rank).on_cores, 1));
@@ -70,20 +76,18 @@ static void ranks_finish(Seat *seats) {
     free(seats);
 }
 
-static bool same_as_rank_0(uint64_t digest) {
-    uint64_t first = digest;
-    broadcast(&first, sizeof first);
-    return first == digest;
-}
-
 // The data may lie at another path on each machine, so it is compared by content later.
 static void check_same_flags(const Options *o) {
     FOR_OPTIONS(option) {
         bool is_data = option->field == AT(data) || option->field == AT(val_data);
         Text value = option_get(o, option);
         if (!same_as_rank_0(is_data ? equal(value.s, "none") : random_key(0, value.s)))
-            die("--%s is %s here, but not on rank 0; start all ranks with the same flags", option->flag, value.s);
+            die("--%s is %s here, but not on rank 0; start all ranks with the same flags and files", option->flag,
+                value.s);
     }
+    const Config *c = &o->model;
+    if (!same_as_rank_0(random_key(2U * c->qk_norm + c->renormalize, json_real(c->norm_eps).s)))
+        die("the model's config.json is not the same here as on rank 0; give every rank the same files");
     if (!same_as_rank_0(o->help + 2U * o->version))
         die("only some ranks have --help or --version; start all with the same flags");
 }

@@ -176,9 +176,8 @@ static void check_layout(const Options *o) {
     size_t ranks = o->gpus;
     if (o->ep > 1 && !o->model.experts) die("--ep %zu has no experts to share out in a dense model; use --ep 1", o->ep);
     if (ranks % o->ep)
-        die("--ep %zu does not divide the number of ranks, %zu; lower it, or start a multiple of it with `mpirun -np "
-            "N`",
-            o->ep, ranks);
+        die("--ep %zu does not divide the number of ranks, %zu; lower it, or give a multiple of it to %s", o->ep, ranks,
+            o->dry_run ? "--gpus" : "mpirun -np");
     if (o->model.experts % o->ep)
         die("--ep %zu does not divide --experts %zu; use --ep %zu, or change the experts", o->ep, o->model.experts,
             gcd(ranks, o->model.experts));

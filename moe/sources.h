@@ -105,7 +105,6 @@ static void choose_model(Run *run) {
     check_model(&o->model);
     training_defaults(o);
     check_training(o);
-    check_layout(o);
     if (o->steps || !o->model.max_positions) o->model.max_positions = max_size(o->model.max_positions, o->seq_len);
 }
 

@@ -8,9 +8,9 @@
 
 static struct {
     size_t rank, ranks;
-    bool launched; // by mpirun or the like, if only as one rank
-    double waited; // seconds spent waiting for other ranks
-    size_t sent;   // bytes posted to them
+    const char *launched; // by mpirun or the like, if only as one rank: the variable that says so
+    double waited;        // seconds spent waiting for other ranks
+    size_t sent;          // bytes posted to them
 } world = {0, 1};
 
 // Launchers say so in the environment. Without one MPI is never started, which saves a third of a second.
@@ -21,7 +21,7 @@ static void find_launcher(void) {
                                            {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}};
     for (size_t i = 0; i < LENGTH(names) && !world.launched; i++) {
         if (!*environment(names[i][0], "") || !*environment(names[i][1], "")) continue;
-        world.launched = true;
+        world.launched = names[i][0];
         world.ranks = max_size(strtoull(environment(names[i][0], ""), NULL, 10), 1);
         world.rank = world.ranks > 1 ? strtoull(environment(names[i][1], ""), NULL, 10) : 0;
     }
@@ -29,7 +29,7 @@ static void find_launcher(void) {
 
 // Every rank has the same complaint and no way to tell the others. They leave it to rank 0, and give it time to speak.
 static void refuse_launch(const char *message) {
-    if (world.rank == 0) die("%s", message);
+    if (world.rank == 0) die("%s. To run alone, unset %s", message, world.launched);
     sleep(2);
     exit(1);
 }
@@ -140,7 +140,7 @@ static void transport_start(void) {
     find_launcher();
     if (world.ranks > 1)
         refuse_launch(text("%zu ranks were started, but this build has no MPI; install it (apt install openmpi-bin "
-                           "libopenmpi-dev, or brew install open-mpi) and make again, or run one process",
+                           "libopenmpi-dev, or brew install open-mpi) and make again",
                            world.ranks)
                           .s);
 }

@@ -82,7 +82,12 @@ TEST(exchange_always_fits_and_drops_nothing) {
 }
 
 TEST(ranks_share_their_machine) {
-    const Seat seats[] = {{1, {{0x0F}, 4}, 900}, {1, {{0x0F}, 4}, 900}, {1, {{0xF0}, 4}, 900}, {2, {{0x0F}, 4}, 400}};
+    const Seat seats[] = {
+        {1, {{0x0F}, 4}, {{{900, 0}, {700, 1}, {350, 1}}}},
+        {1, {{0x0F}, 4}, {{{900, 0}, {700, 1}, {350, 2}}}},
+        {1, {{0xF0}, 4}, {{{900, 0}, {310, 2}, {350, 3}}}},
+        {2, {{0x0F}, 4}, {{{400, 0}, {400, 1}, {350, 1}}}},
+    };
     CHECK(neighbours(seats, 4, 0).on_machine == 3 && neighbours(seats, 4, 0).on_cores == 2);
     CHECK(neighbours(seats, 4, 2).on_cores == 1 && neighbours(seats, 4, 3).on_machine == 1 &&
           memory_per_rank(seats, 4) == 300);

@@ -145,6 +145,8 @@ static void check_layouts(size_t allowed) {
     for (size_t family = 0; family < NUM_FAMILIES; family++) {
         Reference r = prepare_layouts(variants[family], allowed);
         for (size_t i = 0; i < LENGTH(layouts); i++) {
+            size_t ep = (size_t)layouts[i][1], N = 2 * 7; // a collapse must overflow a rank, and so take the ring
+            CHECK(ep == 1 || exchange_capacity(&r.last->plan.config, ep, N).rows < ep * N * r.last->plan.config.top_k);
             Text out = text("on-%d-ep-%d-%s", layouts[i][0], layouts[i][1], families[family].name);
             succeed(ON(layouts[i][0], LAYOUT_RUN "--seed %zu --ep %d %s --out %s", r.seed, layouts[i][1],
                        extras[(family + i + allowed) % 3], out.s));
@@ -253,7 +255,18 @@ TEST(ranks_that_disagree) {
     check_one_message(unequal_ranks(TINY "--data a.txt", "--data none.txt", "").s, "rank 1|none.txt");
     CHECK(!exists("runs"));
     check_one_message(unequal_ranks(TINY "--data a.txt --out run", "", "-wdir elsewhere").s, "rank 1|--out|share");
-    succeed(unequal_ranks(TINY "--data a.txt", "--data copy.txt", "").s);
+    succeed(unequal_ranks(TINY "--data a.txt --out done", "--data copy.txt", "").s);
+    check_one_message(unequal_ranks("--out done --resume --steps 6", "--batch 16", "").s, "rank 1|--batch|same flags");
+    CHECK(strstr(succeed(ON(3, "--out done --resume")).out, "has finished"));
+    succeed("cp -RP done elsewhere");
+    check_one_message(unequal_ranks("--out done --resume --steps 6", "", "-wdir elsewhere").s, "rank 1|--out|share");
+    TRAIN(TINY "--steps 0 --out model --seed 1");
+    TRAIN(TINY "--steps 0 --out elsewhere/model --seed 2");
+    check_one_message(unequal_ranks("--init model/latest --steps 0", "", "-wdir elsewhere").s,
+                      "rank 1|model.safetensors|same files");
+    edit_file("elsewhere/model/latest/config.json", "1e-06", "1e-05");
+    check_one_message(unequal_ranks("--init model/latest --steps 0", "", "-wdir elsewhere").s,
+                      "rank 1|config.json|same files");
     CHECK(equal(succeed(ON(2, "--version")).out, "train_moe " VERSION "\n"));
 }
 
@@ -298,6 +311,13 @@ TEST(signal_to_one_rank_saves_all) {
     CHECK(r.status == 75 && strstr(r.out, "mpirun -np 2") &&
           is_folder(checkpoint_path("run", records("run", "loss").count).s));
     check_resumes_exactly();
+}
+
+TEST(signal_to_the_launcher_saves_all) {
+    pid_t launcher;
+    start_endless(&launcher, "");
+    kill(launcher, SIGUSR1);
+    CHECK(finish_shell(launcher).status == 75 && is_folder(checkpoint_path("run", records("run", "loss").count).s));
 }
 
 // It is killed when a save is seen to be under way.

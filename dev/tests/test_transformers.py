@@ -81,16 +81,18 @@ def test_export_gives_our_loss_and_greedy_text(name):
 def test_export_from_ranks_in_several_files():
     launch = "mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo -np 4"
     shape = "--family deepseek_moe --layers 2 --dim 256 --experts 128 --expert-dim 2560 --seq-len 24 --batch 4"
-    flags = f"{shape} --val-data text --sample-tokens 0 --out run"
-    train_moe(f"{flags} --steps 1 --ep 2 --keep 1", launch)
+    flags = f"{shape} --val-data text --sample-tokens 0 --schedule constant --keep 1"
+    train_moe(f"{flags} --steps 1 --ep 2 --out run", launch)
     train_moe("--out run --resume --steps 2")
     assert sorted(p.name for p in Path("run").glob("step-*/*.safetensors")) == [
         "model-00001-of-00002.safetensors",
         "model-00002-of-00002.safetensors",
     ]
-    train_moe("--out run --resume --steps 3 --ep 4", launch)
     assert their_loss(*load("run/latest")) == pytest.approx(our_loss("run"), rel=1e-6)
-    shutil.rmtree("run")
+    train_moe(f"{flags} --steps 2 --out whole")
+    assert our_loss("whole") == pytest.approx(our_loss("run"), rel=1e-5)  # so the moments came back too
+    for folder in ("run", "whole"):
+        shutil.rmtree(folder)
 
 
 def test_export_keeps_the_selection_bias():
