@@ -81,7 +81,7 @@ static void *broadcast_array(void *array, size_t *count, size_t size) {
 
 // Sums doubles or 64-bit counts. The root's result goes to all, so they have the same bits.
 static void sum_words(void *values, size_t count, bool reals) {
-    union {
+    static union {
         double reals[4096];
         size_t counts[4096];
     } theirs;

@@ -53,5 +53,6 @@ static void profile_print(size_t steps) {
         if (l->flops > 0) printf(" %9.1f", l->flops / l->seconds / 1e9);
         putchar('\n');
     }
-    if (world.ranks > 1) printf("This is rank 0, which sent %zu bytes a step.\n", profile.sent_in_steps / steps);
+    if (world.ranks > 1)
+        printf("This is rank 0, which sent %.0f bytes a step.\n", (double)profile.sent_in_steps / (double)steps);
 }
