@@ -1,5 +1,6 @@
 # make train_moe    the trainer
 # make test         its tests
+# make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
 # make lint         the formatters, linters and type checker
 #
 # OPENMP=0 builds without threads, and MPI=0 without ranks.
@@ -71,12 +72,15 @@ test: $(BIN)/train_moe $(BIN)/test_moe
 	RUNNER='$(RUNNER)' $(RUNNER) $(BIN)/test_moe
 
 lint: $(GENERATED)/own_source.inc
-	clang-format --dry-run --Werror $(SOURCES) $(TESTS)
+	clang-format --dry-run --Werror $(SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/gpusim/tests/*.cu*)
 	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp $(filter-out -L% -l% -Wl%,$(MPI_FLAGS))
-	shellcheck .ci/run
+	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE)
+	shellcheck .ci/run dev/gpusim/run dev/gpusim/stubs.sh
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)
 
 clean:
 	rm -rf build train_moe test_moe *.dSYM
+
+include dev/gpusim/gpusim.mk

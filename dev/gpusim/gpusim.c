@@ -1,0 +1,28 @@
+// gpusim runs CUDA programs on a CPU. This library takes the place of libcudart, cuBLAS and NCCL, and interprets the
+// PTX of the program's own kernels. docs/gpusim.md says how to use it, and what it proves.
+//
+//   the machine    card.h, memory.h, streams.h, stats.h
+//   reading PTX    ptx.h (what it becomes), module.h (text and tokens), decode.h, opcodes.h (the instruction table)
+//   running it     warp.h (state), floats.h, arithmetic.h, races.h, access.h, together.h, scheduler.h
+//   the libraries  api_runtime.h, api_launch.h, api_cublas.h, api_nccl.h over communicator.h and mail.h
+#include "api_cublas.h"
+#include "api_launch.h"
+#include "api_nccl.h"
+#include "api_runtime.h"
+
+// Every other function of the real libraries is a weak symbol that calls this; see stubs.sh.
+void gpusim_unimplemented(const char *name) { stop("%s is not implemented; add it to dev/gpusim", name); }
+
+// A program with its own copy of the runtime looks for the driver, which this library is too.
+void cuGetProcAddress_v2(void) {
+    stop("this program has a static CUDA runtime, or uses the driver; link it with -cudart shared");
+}
+void cuGetProcAddress(void) { cuGetProcAddress_v2(); }
+
+// Work that nobody waited for still runs, so that its faults show.
+__attribute__((destructor)) static void finish(void) {
+    if (card.process != getpid()) return;
+    while (advance(NULL)) continue;
+    write_stats();
+    close_inbox();
+}

@@ -1,0 +1,32 @@
+# make gpusim        the CUDA simulator, which needs the CUDA toolkit's and NCCL's headers and libraries
+# make test-gpusim   its tests, which also need nvcc, OpenBLAS, pytest, and CUTLASS=its/include/folder
+
+NVCC ?= nvcc
+CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+SIM := build/gpusim
+SIM_SOURCES := $(wildcard dev/gpusim/*.[ch])
+SIM_LANGUAGE := -std=c11 -D_GNU_SOURCE -isystem $(CUDA_HOME)/include -fopenmp-simd
+SIM_TESTS := $(wildcard dev/gpusim/tests/*.cu)
+
+.PHONY: gpusim test-gpusim
+gpusim: $(SIM)/libgpusim.so
+
+$(SIM)/stubs.o: dev/gpusim/stubs.sh
+	@test -e $(CUDA_HOME)/include/cuda_runtime_api.h || { echo "gpusim needs the CUDA toolkit; set CUDA_HOME"; exit 1; }
+	@mkdir -p $(SIM)
+	CC='$(CC)' dev/gpusim/stubs.sh $(CUDA_HOME)/lib64 $(SIM)
+	$(CC) -fPIC -c $(SIM)/stubs.c -o $@
+
+# Kernels choose their rounding mode, and nothing may fuse what they keep apart.
+$(SIM)/libgpusim.so: $(SIM_SOURCES) moe/base.h moe/files.h $(SIM)/stubs.o
+	$(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) -fPIC -shared \
+	    dev/gpusim/gpusim.c $(SIM)/stubs.o -Wl,--version-script=$(SIM)/versions,-Bsymbolic -o $@ -pthread -ldl -lm
+
+$(SIM)/tests/%: dev/gpusim/tests/%.cu dev/gpusim/tests/common.cuh
+	@mkdir -p $(SIM)/tests
+	$(NVCC) -std=c++17 -O2 -lineinfo -cudart shared --no-compress -arch=compute_80 -code=compute_80 --expt-relaxed-constexpr \
+	    -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror $(if $(CUTLASS),-isystem $(CUTLASS)) $< -o $@ $(SIM_LINK_$*)
+SIM_LINK_libraries := -lcublas -lnccl -lopenblas
+
+test-gpusim: gpusim $(patsubst dev/gpusim/tests/%.cu,$(SIM)/tests/%,$(SIM_TESTS))
+	pytest -q dev/gpusim/tests

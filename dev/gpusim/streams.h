@@ -1,0 +1,162 @@
+// Streams and events. Work is only queued, and runs when the host waits, in an order that is legal but unkind.
+//
+// A clock says how many operations of each stream come before something. That is all the ordering there is: an
+// operation may run once the operations on its clock have.
+#pragma once
+#include "card.h"
+
+enum { MAX_STREAMS = 128 };
+typedef struct {
+    uint32_t of[MAX_STREAMS];
+} Clock;
+
+typedef enum { DONE, MOVED, BLOCKED } Outcome; // only NCCL's work can be left undone, waiting for other processes
+
+typedef struct Work {
+    Outcome (*run)(void *task);
+    void *task; // freed when done
+    Clock after;
+    size_t issued;
+    struct Work *next;
+} Work;
+
+struct CUstream_st {
+    Clock clock; // of its latest work, that included
+    Work *first, *last;
+    int device;
+    bool blocking, legacy, destroyed;
+};
+typedef struct CUstream_st Stream;
+
+struct CUevent_st {
+    Clock clock;
+    int device;
+    bool recorded, timing, destroyed;
+};
+
+static struct {
+    Stream all[MAX_STREAMS], *legacy[MAX_GPUS];
+    size_t count, issued;
+    Clock done, host; // what has run, and what the host knows to have run
+    uint64_t turn;    // draws the order; new for each wait
+    bool polling;     // the host's last query found work unfinished
+    size_t synchronizations;
+    void (*when_blocked)(bool polling); // set by NCCL
+} streams;
+
+static void join(Clock *c, const Clock *other) {
+    for (size_t i = 0; i < streams.count; i++) c->of[i] = c->of[i] > other->of[i] ? c->of[i] : other->of[i];
+}
+
+static bool covers(const Clock *c, const Clock *other) {
+    for (size_t i = 0; i < streams.count; i++)
+        if (c->of[i] < other->of[i]) return false;
+    return true;
+}
+
+static Stream *new_stream(bool blocking) {
+    Stream *s = streams.all + streams.count;
+    if (streams.count < MAX_STREAMS) streams.count++;
+    else
+        for (s = streams.all; !s->destroyed || s->first; s++)
+            if (s == streams.all + MAX_STREAMS - 1)
+                stop("more than %d streams at once are not implemented", MAX_STREAMS);
+    *s = (Stream){s->clock, .device = card.current, .blocking = blocking};
+    return s;
+}
+
+static Stream *stream_of(cudaStream_t handle, const char *function) {
+    if (handle == cudaStreamPerThread) stop("%s: cudaStreamPerThread is not implemented", function);
+    if (!handle || handle == cudaStreamLegacy) {
+        Stream **legacy = &streams.legacy[card.current];
+        if (!*legacy) (*legacy = new_stream(true))->legacy = true;
+        return *legacy;
+    }
+    if (handle < streams.all || handle >= streams.all + streams.count || handle->destroyed)
+        stop("%s: the stream was destroyed, or never created", function);
+    return handle;
+}
+
+// What new work in a stream must follow. The legacy stream and the blocking streams of a device wait for each other.
+static Clock *stream_clock(Stream *s) {
+    join(&s->clock, &streams.host);
+    for (const Stream *other = streams.all; other < streams.all + streams.count; other++)
+        if (other->device == s->device && s->blocking && other->blocking && (s->legacy || other->legacy))
+            join(&s->clock, &other->clock);
+    return &s->clock;
+}
+
+static void enqueue(Stream *s, Outcome (*run)(void *), void *task) {
+    Work *work = allocate(1, sizeof *work);
+    *work = (Work){run, task, *stream_clock(s), streams.issued++, NULL};
+    s->clock.of[s - streams.all]++;
+    *(s->first ? &s->last->next : &s->first) = work;
+    s->last = work;
+    streams.polling = false;
+}
+
+// Seed 0 runs the newest work first, which turns any missing dependency round. Other seeds rank the streams afresh for
+// each wait, and half the time leave alone what the host is not waiting for.
+static uint64_t urgency(size_t stream, const Clock *wanted) {
+    const Work *work = streams.all[stream].first;
+    if (!work || !covers(&streams.done, &work->after)) return 0;
+    if (!card.seed) return work->issued + 1;
+    bool needed = !wanted || streams.done.of[stream] < wanted->of[stream];
+    return (random_bits(streams.turn, stream) >> 2) + 1 + (needed && streams.turn % 2 ? (uint64_t)1 << 62 : 0);
+}
+
+// Returns false if nothing can move.
+static bool advance(const Clock *wanted) {
+    bool blocked[MAX_STREAMS] = {0};
+    for (;;) {
+        size_t best = 0;
+        uint64_t highest = 0;
+        for (size_t i = 0; i < streams.count; i++)
+            if (!blocked[i] && urgency(i, wanted) > highest) highest = urgency(best = i, wanted);
+        if (!highest) return false;
+        Work *work = streams.all[best].first;
+        Outcome outcome = work->run(work->task);
+        blocked[best] = true;
+        if (outcome == DONE) {
+            streams.all[best].first = work->next;
+            streams.done.of[best]++;
+            free(work->task);
+            free(work);
+        }
+        if (outcome != BLOCKED) return true;
+    }
+}
+
+// Runs work until the clock is reached. A poll gives up when only other processes can help.
+static bool reach(const Clock *wanted, bool polling) {
+    streams.turn = draw();
+    while (!covers(&streams.done, wanted)) {
+        if (advance(wanted)) continue;
+        streams.when_blocked(polling);
+        if (polling) return false;
+    }
+    join(&streams.host, wanted);
+    streams.polling = false;
+    return true;
+}
+
+static void synchronize(const Clock *wanted) {
+    streams.synchronizations++;
+    reach(wanted, false);
+}
+
+static void synchronize_device(int device) {
+    Clock all = {0};
+    for (const Stream *s = streams.all; s < streams.all + streams.count; s++)
+        if (s->device == device || device < 0) join(&all, &s->clock);
+    synchronize(&all);
+}
+
+// The first query finds nothing done, and those after it wait. Together they count as one synchronisation.
+static cudaError_t query(const Clock *wanted) {
+    if (covers(&streams.host, wanted)) return cudaSuccess;
+    if (streams.polling) return reach(wanted, true) ? cudaSuccess : cudaErrorNotReady;
+    streams.polling = true;
+    streams.synchronizations++;
+    return cudaErrorNotReady;
+}

@@ -1,0 +1,140 @@
+// The state of a running block and its warps.
+#pragma once
+#include "memory.h"
+#include "ptx.h"
+#include "stats.h"
+
+#define FOR_LANES(lane, mask) \
+    for (Mask rest = (mask), (lane); rest && ((lane) = (Mask)__builtin_ctz(rest), true); rest &= rest - 1)
+#define POISON_BITS UINT64_MAX
+
+typedef struct {
+    const Kernel *kernel;
+    unsigned grid[3], block[3];
+    size_t dynamic_shared;
+    int device;
+    uint64_t key; // for its order of blocks and warps
+    _Alignas(16) char params[];
+} Launch;
+
+// One thread's use of a byte of shared memory. A time of 0 means none.
+typedef struct {
+    uint32_t time, pc;
+    uint16_t thread;
+    enum __attribute__((packed)) { ORDINARY, ATOMIC, IN_FLIGHT } kind;
+} Use;
+
+typedef struct {
+    Use write, reads[2];
+    bool split; // in a word's first byte: its other three have records of their own
+} Shadow;
+
+// Warp w's accesses up to time of[w] are known to have happened.
+typedef struct {
+    uint32_t of[MAX_WARPS];
+} WarpClock;
+
+typedef struct {
+    Mask arrived;
+    size_t threads;       // that it waits for, or 0 for all
+    size_t voters, votes; // of bar.red
+    WarpClock clock;
+} Barrier;
+
+typedef struct {
+    const char *from;
+    uint32_t to, size, filled, lane, group, pc;
+} AsyncCopy;
+
+enum { BARRIERS = 16, RUNNING = -1 };
+
+typedef struct {
+    const Launch *launch;
+    unsigned index[3];
+    Warp *warps;
+    size_t warp_count;
+    Mask live; // warps that have not exited
+    Barrier barriers[BARRIERS];
+    char *shared;
+    Shadow *shadow; // by byte in a word, and then by word
+    size_t shared_size;
+    Counts *counts; // by instruction
+} Block;
+
+// Each lane has a pc of its own. Those at the lowest one are active and run together, which brings them back in step.
+struct Warp {
+    Block *block;
+    size_t index;
+    Row *rows;
+    char *local;
+
+    const Instruction *in; // the one being run
+    size_t pc, nearest;    // of the active lanes, and the lowest of the ready ones
+    size_t lane_pc[WARP];  // of the others
+    Mask live, active, ready, waiting, spinning;
+    int barrier; // that it is blocked at, or RUNNING
+
+    size_t loops, watched_pc; // to notice a loop that changes nothing
+    uint64_t watched_state;
+
+    WarpClock clock;
+    uint32_t all_met, met[WARP][WARP]; // this warp's time when its lanes, all or in pairs, last synchronised
+
+    AsyncCopy *copies;
+    size_t copy_count, copy_room;
+    uint32_t groups[WARP]; // of copies that each lane has committed
+};
+
+static inline uint64_t *row_of(const Warp *w, const Instruction *in, size_t operand, size_t element) {
+    return w->rows[in->op[operand].rows[element]];
+}
+
+static inline Counts *counts_of(const Warp *w) { return &w->block->counts[w->in - w->block->launch->kernel->code]; }
+
+// The lanes in which a predicate is true.
+static inline Mask true_lanes(const Warp *w, const Operand *predicate) {
+    Mask mask = 0;
+    for (unsigned lane = 0; lane < WARP; lane++) mask |= (Mask)(w->rows[predicate->rows[0]][lane] & 1) << lane;
+    return predicate->negated ? ~mask : mask;
+}
+
+static inline uint64_t low_bits(uint64_t x, unsigned bits) { return bits < 64 ? x & (((uint64_t)1 << bits) - 1) : x; }
+
+// A value of this type, as 64 bits.
+static inline uint64_t extend(uint64_t x, Type t) {
+    unsigned spare = 64 - t.bits * t.count;
+    return t.kind == SIGNED ? (uint64_t)((int64_t)(x << spare) >> spare) : x << spare >> spare;
+}
+
+static inline void commit(uint64_t *restrict out, const uint64_t *restrict values, Mask lanes) {
+    if (lanes == ALL_LANES) memcpy(out, values, sizeof(Row));
+    else FOR_LANES(lane, lanes) out[lane] = values[lane];
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Reports
+
+static Text place_text(const Instruction *in) {
+    if (!in->place.line) return text("an unknown line (build with -lineinfo)");
+    if (in->place.line == in->outermost.line && in->place.file == in->outermost.file)
+        return text("%s:%d", in->place.file, in->place.line);
+    return text("%s:%d, inlined at %s:%d", in->place.file, in->place.line, in->outermost.file, in->outermost.line);
+}
+
+static Text thread_text(const Launch *launch, size_t thread) {
+    size_t x = launch->block[0], y = launch->block[1];
+    return text("thread (%zu, %zu, %zu)", thread % x, thread / x % y, thread / x / y);
+}
+
+PRINTF_LIKE(3) __attribute__((noreturn)) static void fault(const Warp *w, size_t lane, const char *format, ...) {
+    Text what;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(what.s, sizeof what.s, format, args);
+    va_end(args);
+    const Block *b = w->block;
+    stop("%s\n  in kernel %.300s\n  block (%u, %u, %u), %s\n  at %s: %s", what.s, b->launch->kernel->name, b->index[0],
+         b->index[1], b->index[2], thread_text(b->launch, w->index * WARP + lane).s, place_text(w->in).s, w->in->name);
+}
+
+static inline size_t first_lane(Mask lanes) { return (size_t)__builtin_ctz(lanes); }
