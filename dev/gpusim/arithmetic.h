@@ -184,10 +184,10 @@ static double smaller(double a, double b, const Instruction *in) {
 // Not inlined, so that no arithmetic moves across the change of rounding mode.
 __attribute__((noinline)) static void compute_reals(Row out, Warp *w, const Instruction *in, Mask lanes,
                                                     unsigned element) {
-    Reals a, b, c, d, *inputs[] = {&a, &b, &c};
-    for (size_t j = 0; j < LENGTH(inputs); j++)
-        if (j + 1 < in->operands) read_reals(*inputs[j], row_of(w, in, j + 1, 0), element, in->type, in);
-        else memset(*inputs[j], 0, sizeof(Reals));
+    Reals a, b = {0}, c = {0}, d;
+    read_reals(a, row_of(w, in, 1, 0), element, in->type, in);
+    if (in->operands > 2) read_reals(b, row_of(w, in, 2, 0), element, in->type, in);
+    if (in->operands > 3) read_reals(c, row_of(w, in, 3, 0), element, in->type, in);
     switch ((Operation)in->variant) {
     case ADD: EACH(a[i] + b[i]);
     case SUB: EACH(a[i] - b[i]);
