@@ -506,13 +506,13 @@ TEST(step_that_is_not_finite_changes_nothing) {
 #include "dev/tests/data.h"
 #include "dev/tests/formats.h"
 #include "dev/tests/layout.h"
-#ifdef WITH_MPI
+#ifdef OPEN_MPI
 #include "dev/tests/ranks.h"
 #endif
 
 int main(int argc, char **argv) {
-#ifndef WITH_MPI
-    puts("This build has no MPI, and so no tests that start ranks.");
+#ifndef OPEN_MPI
+    puts("This build has no Open MPI, and so no tests that start ranks.");
 #endif
     return run_tests(argc, argv);
 }

@@ -1024,8 +1024,8 @@ static StepReport train_step(Run *run) {
     bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
     if (finite) {
         double clip_scale = o->clip > 0 ? fmin(1, o->clip / (norm + 1e-6)) : 1;
-        d.backend->update(
-            d.model, (Update){++run->progress.step, lr, o->beta1, o->beta2, o->adam_eps, o->weight_decay, clip_scale});
+        size_t step = ++run->progress.step;
+        d.backend->update(d.model, (Update){step, lr, o->beta1, o->beta2, o->adam_eps, o->weight_decay, clip_scale});
         update_selection_bias(d, totals.load, (float)o->bias_rate);
         run->progress.position += o->batch;
         run->progress.tokens += tokens;
@@ -1042,8 +1042,8 @@ static void evaluate(Run *run) {
     size_t tokens = run->validation.tokens - 1;
     for (size_t first = 0; first < tokens;) {
         if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
-        size_t T = min_size(o->seq_len, tokens - first),
-               all = min_size(world.ranks * o->micro_batch, (tokens - first) / T);
+        size_t T = min_size(o->seq_len, tokens - first);
+        size_t all = min_size(world.ranks * o->micro_batch, (tokens - first) / T);
         size_t before = world.rank * all / world.ranks, B = (world.rank + 1) * all / world.ranks - before;
         stream_read(run->inputs, run->validation, first + before * T, B * T, o->model.vocab);
         stream_read(run->targets, run->validation, first + before * T + 1, B * T, o->model.vocab);
@@ -1063,11 +1063,7 @@ static void train(Run *run) {
     size_t first_step = run->progress.step;
     while (run->progress.step < o->steps) {
         StepReport report = train_step(run);
-        if (!report.finite)
-            stop_diverged(run,
-                          text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing",
-                               run->progress.step + 1, report.totals.loss / (double)report.tokens, report.grad_norm)
-                              .s);
+        if (!report.finite) stop_diverged(run, describe_bad_step(run, &report).s);
         log_step(&run->log, &run->progress, &report, o->steps);
 
         size_t step = run->progress.step;

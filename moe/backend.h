@@ -13,6 +13,12 @@ typedef struct {
     double aux_loss, z_loss; // their weights in the objective
 } Plan;
 
+static inline void plan_free(Plan *plan) {
+    free(plan->tensors.at);
+    free(plan->sharding.buckets);
+    free(plan->sharding.of);
+}
+
 typedef struct {
     const int *inputs, *targets; // (B, T)
     size_t B, T;                 // B may be 0, on a rank that is there only for its experts

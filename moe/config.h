@@ -52,8 +52,7 @@ static inline size_t qk_norm_width(const Config *c, size_t width) {
     return c->qk_norm == QK_NORM_WHOLE ? width : c->head_dim;
 }
 
-// FLOPs per token, forward and backward. Each weight that a token meets costs one multiply-add forward and two
-// backward.
+// FLOPs per token. Each weight that a token meets costs one multiply-add forward, and two backward.
 static inline size_t weight_flops(const Config *c) {
     size_t weights = c->vocab * c->dim;
     for (size_t layer = 0; layer < c->layers; layer++) {

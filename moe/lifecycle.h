@@ -142,14 +142,11 @@ static int run_finish(Run *run) {
     tokenizer_free(&run->tokenizer);
     options_free(&run->options);
     options_free(&run->saved);
-    void *blocks[] = {run->plan.tensors.at,
-                      run->plan.sharding.buckets,
-                      run->plan.sharding.of,
-                      run->notes.at,
-                      run->inputs,
-                      run->targets,
-                      run->load};
-    for (size_t i = 0; i < LENGTH(blocks); i++) free(blocks[i]);
+    plan_free(&run->plan);
+    free(run->notes.at);
+    free(run->inputs);
+    free(run->targets);
+    free(run->load);
     ranks_finish(run->seats);
     return stopped ? EXIT_STOPPED : 0;
 }

@@ -25,9 +25,7 @@ static void print_ranks(const Seat *seats, Layout layout, size_t experts) {
     printf("ranks       %zu on %.0f machine%s", layout.ranks, machines, machines > 1.5 ? "s" : "");
     if (experts) printf(", each with %zu of the %zu experts", experts / layout.ep, experts);
     putchar('\n');
-    if (bound)
-        puts("warning     the launcher has bound a rank to one core; for more, use mpirun --bind-to none or srun -c "
-             "CORES");
+    if (bound) puts("warning     the launcher has bound a rank to one core; to free it, use mpirun --bind-to none");
     if (group_spans_machines(seats, layout))
         puts("warning     an expert group spans machines, so its tokens cross the network in every layer; lower --ep");
 }
@@ -83,6 +81,11 @@ static Text launch_command(const Run *run) {
 
 static Text resume_command(const Run *run) {
     return text("%s --out %s --resume", launch_command(run).s, shell_word(run->options.out).s);
+}
+
+static Text describe_bad_step(const Run *run, const StepReport *report) {
+    return text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing", run->progress.step + 1,
+                report->totals.loss / (double)report->tokens, report->grad_norm);
 }
 
 static void stop_diverged(const Run *run, const char *what) {

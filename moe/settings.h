@@ -166,9 +166,7 @@ static void training_defaults(Options *o) {
 // From here on, o->gpus is the number of ranks.
 static void count_ranks(Options *o, size_t running) {
     if (o->gpus != AUTO && !(o->dry_run && o->device == DEVICE_CPU))
-        die("--gpus: this build has no CUDA model; start CPU ranks with `mpirun -np %zu`, or size them with --dry-run "
-            "--device cpu",
-            o->gpus);
+        die("--gpus: this build has no CUDA model; use `mpirun -np %zu`, or --dry-run --device cpu", o->gpus);
     count_default(&o->gpus, running);
 }
 

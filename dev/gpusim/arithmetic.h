@@ -1,5 +1,4 @@
-// Instructions in which each lane computes from its own registers. They work out all 32 lanes, and keep the active
-// ones.
+// Instructions in which each lane computes from its own registers. They work out all 32, and keep the active ones.
 #pragma once
 #include "floats.h"
 #include "warp.h"

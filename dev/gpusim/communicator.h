@@ -53,8 +53,7 @@ static Text notice_path(const Comm *comm, int rank) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Joining. Each rank puts up a notice, reads all the others', and greets them; greeted by all, it takes its notice
-// down.
+// Joining. Each rank puts up a notice, reads all the others', and greets them; greeted by all, it takes it down.
 
 static Comm *announce(pid_t founder, uint64_t id, int ranks, int rank, int color, int key, const ncclConfig_t *config,
                       bool blocking) {

@@ -2,10 +2,10 @@
 # make test-gpusim   its tests, which also need nvcc, OpenBLAS, pytest, and CUTLASS=its/include/folder
 
 NVCC ?= nvcc
-CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC) 2> /dev/null)))..)
 SIM := build/gpusim
 SIM_SOURCES := $(wildcard dev/gpusim/*.[ch])
-SIM_LANGUAGE := -std=c11 -D_GNU_SOURCE -isystem $(CUDA_HOME)/include -fopenmp-simd
+SIM_LANGUAGE = -std=c11 -D_GNU_SOURCE -isystem $(CUDA_HOME)/include -fopenmp-simd
 SIM_TESTS := $(wildcard dev/gpusim/tests/*.cu)
 
 .PHONY: gpusim test-gpusim

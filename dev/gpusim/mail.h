@@ -100,8 +100,7 @@ static Bytes collect(const char *name) {
     return letter;
 }
 
-// Called when we can do nothing. True once we and every living peer have looked many times, and nobody has got
-// anywhere.
+// Called when we can do nothing. True once we and every living peer have looked many times, all in vain.
 static bool everyone_is_stuck(void) {
     enum { PATIENCE = 1000 };
     static Status own;

@@ -56,8 +56,7 @@ static void run_sync_warp(Warp *w, const Instruction *in, Mask lanes) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Across a block. As on the card, a barrier counts whole warps, and one of all threads leaves out those that have
-// exited.
+// Across a block. As on the card, a barrier counts whole warps, and __syncthreads leaves out those that have exited.
 
 static void release_if_complete(Block *b, int id) {
     Barrier *barrier = &b->barriers[id];

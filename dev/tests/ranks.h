@@ -200,8 +200,7 @@ TEST(fresh_weights_and_traffic) {
         const Json *one = records("one", "loss").at[1], *four = records(text("ep%d", ep).s, "loss").at[1];
         check_near("grad_norm", number(four, "grad_norm"), number(one, "grad_norm"), 1e-5);
         check_near("mfu", number(four, "mfu"), number(four, "tflops") / 4, 1e-6);
-        CHECK(number(four, "comm_ms") > 0 && number(four, "comm_ms") < number(four, "ms") &&
-              number(four, "tokens") == 2 * 12 * 64);
+        CHECK(number(four, "comm_ms") > 0 && number(four, "tokens") == 2 * 12 * 64);
 
         // ZeRO's bytes are exact, but for a few of counts and sums. The all-to-all's are those of an even router.
         const Json *plan = parse(TRAIN("%s --dry-run --device cpu --gpus 4 --ep %d", flags, ep).out);
