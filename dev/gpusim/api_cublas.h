@@ -27,6 +27,7 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle) {
 }
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    HOLD_CARD();
     handle_of(handle, __func__)->destroyed = true;
     return synchronize_device(handle->device), CUBLAS_STATUS_SUCCESS;
 }
@@ -112,6 +113,29 @@ static Outcome run_product(void *task) {
     return DONE;
 }
 
+// Whether x has any element in the map of C's bytes, to which it is added if it is C.
+static bool meets(char *map, const Matrix *c, const Matrix *x, size_t rows, size_t cols, size_t batches) {
+    for (size_t i = 0; i < batches * rows * cols; i++) {
+        size_t at = (uintptr_t)matrix_element(*x, i / rows / cols, i % rows, i / rows % cols) - (uintptr_t)c->bytes;
+        if (at < c->extent && map[at]) return true;
+        if (x == c) memset(map + at, 1, c->type.bits / 8);
+    }
+    return false;
+}
+
+// Element by element, since slices of one buffer may interleave.
+static void check_overlaps(const Product *p) {
+    const Matrix *a = &p->a, *b = &p->b, *c = &p->c;
+    if (p->batches < 2 && !overlap(c->bytes, c->extent, a->bytes, a->extent) &&
+        !overlap(c->bytes, c->extent, b->bytes, b->extent))
+        return;
+    char *map = allocate(c->extent, 1);
+    if (meets(map, c, c, p->m, p->n, p->batches)) stop("cuBLAS GEMM: the outputs of a batch overlap each other");
+    if (meets(map, c, a, p->m, p->k, p->batches) || meets(map, c, b, p->k, p->n, p->batches))
+        stop("cuBLAS GEMM: C overlaps an input");
+    free(map);
+}
+
 static Matrix matrix_of(const char *name, const void *pointer, cudaDataType type, cublasOperation_t op, int rows,
                         int cols, int ld, long long stride, int batches) {
     Text what = text("cuBLAS GEMM, matrix %s", name);
@@ -142,6 +166,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           long long strideB, const void *beta, void *C, cudaDataType Ctype, int ldc,
                                           long long strideC, int batchCount, cublasComputeType_t computeType,
                                           cublasGemmAlgo_t algo) {
+    HOLD_CARD();
     Stream *s = stream_of(handle_of(handle, "cuBLAS GEMM")->stream, "cuBLAS GEMM");
     if (m < 0 || n < 0 || k < 0 || batchCount < 0)
         stop("cuBLAS GEMM: a size is negative: m %d, n %d, k %d, batch %d", m, n, k, batchCount);
@@ -162,7 +187,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                    m && n ? (size_t)batchCount : 0,
                    *(const float *)alpha,
                    *(const float *)beta};
-    if (p->c.extent && (C == A || C == B)) stop("cuBLAS GEMM: C may not be one of the inputs");
+    check_overlaps(p);
     return enqueue(s, run_product, p), CUBLAS_STATUS_SUCCESS;
 }
 

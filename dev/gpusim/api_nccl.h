@@ -4,6 +4,7 @@
 #include "communicator.h"
 #include "floats.h"
 #include "memory.h"
+#include <fnmatch.h>
 
 typedef enum { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, BROADCAST, SEND, RECEIVE } Verb;
 static const char *const verbs[] = {"ncclAllReduce", "ncclReduceScatter", "ncclAllGather", "ncclAlltoAll",
@@ -86,7 +87,7 @@ static void start_call(Call *c) {
 static uint64_t reduced(uint64_t a, uint64_t b, Type t, ncclRedOp_t op) {
     if (is_float(t)) {
         double x = unpack(a, t), y = unpack(b, t);
-        return pack(op == ncclSum ? x + y : op == ncclProd ? x * y : op == ncclMax ? fmax(x, y) : fmin(x, y), t);
+        return pack(op == ncclMin ? fmin(x, y) : op == ncclMax ? fmax(x, y) : op == ncclProd ? x * y : x + y, t);
     }
     uint64_t sign = t.kind == SIGNED ? (uint64_t)1 << (t.bits - 1) : 0;
     return op == ncclSum ? a + b : op == ncclProd ? a * b : ((a ^ sign) < (b ^ sign)) == (op == ncclMin) ? a : b;
@@ -108,6 +109,12 @@ static void finish_call(const Call *c) {
                 memcpy(c->to + at, &(uint64_t){reduced(a, b, element_type(t.type), t.op)}, size);
             }
     }
+    for (size_t at = 0; t.op == ncclAvg && at < piece; at += size) {
+        uint64_t sum = 0;
+        memcpy(&sum, c->to + at, size);
+        memcpy(c->to + at, &(uint64_t){pack(unpack(sum, element_type(t.type)) / (double)ranks, element_type(t.type))},
+               size);
+    }
 }
 
 // Returns whether all of its letters are here.
@@ -115,18 +122,19 @@ static bool receive_letters(Call *c) {
     bool all = true;
     for (Link *l = c->links; l < c->links + c->link_count; l++) {
         if (l->letter.at) continue;
-        bool alive = is_alive(c->comm->members[l->peer].pid);
+        const Member *peer = &c->comm->members[l->peer];
+        bool alive = is_alive(peer->pid);
         l->letter = collect(letter_name(c->comm, text("%d", incoming(c->terms.verb)).s, l->peer, l->awaited).s);
         if (!l->letter.at) {
-            if (!alive) complain(c->comm, ncclRemoteError, text("rank %d is gone", l->peer));
-            all = false, nccl.stuck = c, nccl.stuck_on = l->peer;
+            if (!alive) complain(c->comm, ncclRemoteError, text("rank %d is gone", peer->name));
+            all = false, nccl.stuck = c, nccl.stuck_on = peer->name;
             continue;
         }
         Terms ours = c->terms, theirs;
         memcpy(&theirs, l->letter.at, sizeof theirs);
         if ((ours.verb < SEND && ours.verb != theirs.verb) || ours.count != theirs.count || ours.type != theirs.type ||
             ours.op != theirs.op || ours.root != theirs.root)
-            stop("NCCL: mismatch: rank %d has %s where rank %d has %s", c->comm->rank, terms_text(ours).s, l->peer,
+            stop("NCCL: mismatch: rank %d has %s where rank %d has %s", stats.rank, terms_text(ours).s, peer->name,
                  terms_text(theirs).s);
     }
     return all;
@@ -153,7 +161,7 @@ static Outcome run_batch(void *task) {
 // A program that polls may notice a dead rank and abort. One that blocks never would.
 static void wait_for_ranks(bool polling) {
     const Call *c = nccl.stuck;
-    Text what = text("rank %d waits for rank %d in %s", c->comm->rank, nccl.stuck_on, terms_text(c->terms).s);
+    Text what = text("rank %d waits for rank %d in %s", stats.rank, nccl.stuck_on, terms_text(c->terms).s);
     if (c->comm->error && !polling)
         stop("NCCL: deadlock: %s, but a rank is gone, and the host is blocked; poll, and ask ncclCommGetAsyncError",
              what.s);
@@ -185,6 +193,7 @@ ncclResult_t ncclGroupStart(void) { return nccl.depth++, ncclSuccess; }
 
 // A non-blocking communicator's work is not in its stream until ncclCommGetAsyncError has said so.
 ncclResult_t ncclGroupEnd(void) {
+    HOLD_CARD();
     if (!nccl.depth) stop("ncclGroupEnd: no group was started");
     if (--nccl.depth || !nccl.open.count) return ncclSuccess;
     Batch *b = memcpy(allocate(1, sizeof *b), &nccl.open, sizeof *b);
@@ -200,6 +209,7 @@ ncclResult_t ncclGroupEnd(void) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
+    HOLD_CARD();
     enter(__func__);
     if (!comm || comm->destroyed) stop("ncclCommGetAsyncError: the communicator was destroyed, or never made");
     if (comm->deferred) enqueue_batch(comm->deferred);
@@ -208,7 +218,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 
 // GPUSIM_KILL=RANK:N kills that rank as it makes its Nth call.
 static void inject_death(void) {
-    if (equal(environment("GPUSIM_KILL", ""), text("%d:%zu", stats.rank, ++nccl.calls_made).s)) raise(SIGKILL);
+    const char *plan = environment("GPUSIM_KILL", NULL);
+    if (plan && fnmatch("+([0-9]):[1-9]*([0-9])", plan, FNM_EXTMATCH))
+        stop("GPUSIM_KILL is \"%s\"; give RANK:N, as in 1:6", plan);
+    if (plan && equal(plan, text("%d:%zu", stats.rank, ++nccl.calls_made).s)) raise(SIGKILL);
 }
 
 // The buffers may overlap only as NCCL's in-place forms do.
@@ -232,12 +245,14 @@ static void find_buffers(Call *c, const void *from, void *to) {
 
 // `other` is the peer or the root. A collective of nothing is dropped, but a send of nothing still needs its receive.
 static ncclResult_t issue(Terms terms, const void *from, void *to, int other, Comm *comm, cudaStream_t stream) {
+    HOLD_CARD();
     const char *verb = verbs[terms.verb];
     if (comm_of(comm, verb)->error) return comm->error;
     inject_death();
     Stream *s = stream_of(stream, verb);
     if (other < 0 || other >= comm->ranks) stop("%s: there is no rank %d of %d", verb, other, comm->ranks);
-    if (terms.op > ncclMin) stop("%s: reduction %d is not implemented", verb, terms.op);
+    if (terms.op > (is_float(element_type(terms.type)) ? ncclAvg : ncclMin))
+        stop("%s: reduction %d is not implemented", verb, terms.op);
     if (s->device != comm->device)
         stop("%s: the stream is of device %d, and the communicator of %d", verb, s->device, comm->device);
     if (nccl.open.count && nccl.open.stream != s) stop("%s: a group over several streams is not implemented", verb);

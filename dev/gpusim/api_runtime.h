@@ -11,6 +11,7 @@ static cudaError_t failed(cudaError_t error) { return last_error = error; }
 
 #define ENTER()      \
     enter(__func__); \
+    HOLD_CARD();     \
     if (!card.count) return failed(cudaErrorNoDevice)
 
 static const struct {
@@ -83,6 +84,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
                                     .multiProcessorCount = m->sms,
                                     .pciBusID = card.physical[device] + 1,
                                     .unifiedAddressing = 1,
+                                    .reservedSharedMemPerBlock = 1024,
+                                    .l2CacheSize = m->l2_megabytes << 20,
                                     .maxThreadsPerMultiProcessor = m->threads_per_sm,
                                     .sharedMemPerMultiprocessor = m->shared_per_sm,
                                     .regsPerMultiprocessor = 65536,
@@ -100,6 +103,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int dev
     case cudaDevAttrComputeCapabilityMajor: return *value = p.major, cudaSuccess;
     case cudaDevAttrComputeCapabilityMinor: return *value = p.minor, cudaSuccess;
     case cudaDevAttrMultiProcessorCount: return *value = p.multiProcessorCount, cudaSuccess;
+    case cudaDevAttrL2CacheSize: return *value = p.l2CacheSize, cudaSuccess;
     case cudaDevAttrWarpSize: return *value = p.warpSize, cudaSuccess;
     case cudaDevAttrMaxThreadsPerBlock: return *value = p.maxThreadsPerBlock, cudaSuccess;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return *value = p.maxThreadsPerMultiProcessor, cudaSuccess;
@@ -148,6 +152,11 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
 }
 
 cudaError_t cudaMallocHost(void **ptr, size_t size) { return cudaHostAlloc(ptr, size, 0); }
+
+cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags) {
+    (void)flags;
+    return checked_bytes(__func__, pHost, 1, 1, ANY_DEVICE), *pDevice = pHost, cudaSuccess;
+}
 
 static cudaError_t take_back(const char *function, const void *pointer, bool pinned) {
     Allocation *a = allocation_near((uintptr_t)pointer);
@@ -220,6 +229,17 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
     return copy(__func__, dst, src, count, kind, stream, false);
 }
 
+cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t spitch, size_t width, size_t height,
+                              enum cudaMemcpyKind kind, cudaStream_t stream) {
+    ENTER();
+    if (width > dpitch || width > spitch)
+        stop("cudaMemcpy2DAsync: rows of %zu bytes do not fit pitches of %zu and %zu", width, dpitch, spitch);
+    size_t waits = streams.synchronizations;
+    for (size_t row = 0; row < height; row++)
+        copy(__func__, (char *)dst + row * dpitch, (const char *)src + row * spitch, width, kind, stream, false);
+    return streams.synchronizations = min_size(streams.synchronizations, waits + 1), cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
     ENTER();
     Copy fill = {checked_bytes("cudaMemset", devPtr, count, 1, ANY_DEVICE), NULL, count, value};
@@ -260,12 +280,14 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     ENTER();
-    return synchronize(stream_clock(stream_of(stream, __func__))), cudaSuccess;
+    Stream *s = stream_of(stream, __func__);
+    return synchronize(stream_clock(s)), s->polled = false, cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
     ENTER();
-    return query(stream_clock(stream_of(stream, __func__)));
+    Stream *s = stream_of(stream, __func__);
+    return query(stream_clock(s), &s->polled);
 }
 
 static cudaEvent_t event_of(cudaEvent_t event, const char *function) {
@@ -288,7 +310,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     Stream *s = stream_of(stream, __func__);
     if (event_of(event, __func__)->device != s->device)
         stop("cudaEventRecord: the event and the stream are of different devices");
-    return event->clock = *stream_clock(s), event->recorded = true, cudaSuccess;
+    return event->clock = *stream_clock(s), event->recorded = true, event->polled = false, cudaSuccess;
 }
 
 // It waits for the latest record so far. As on the card, an event that has none holds nothing up.
@@ -305,7 +327,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     ENTER();
-    return query(&event_of(event, __func__)->clock);
+    return query(&event_of(event, __func__)->clock, &event->polled);
 }
 
 // Always 1 ms: simulated time says nothing about a card.

@@ -33,15 +33,16 @@ static void *grow(void *array, size_t count, size_t size) {
 typedef struct {
     int arch, sms, threads_per_sm, blocks_per_sm;
     size_t shared_per_sm, shared_per_block, gigabytes;
+    int l2_megabytes;
 } Model;
 
 static const Model models[] = {
-    {70, 80, 2048, 32, 96 << 10, 96 << 10, 16},    // V100, and
-    {75, 40, 1024, 16, 64 << 10, 64 << 10, 16},    // T4: old cards, which have no bf16
-    {80, 108, 2048, 32, 164 << 10, 163 << 10, 40}, // A100
-    {86, 82, 1536, 16, 100 << 10, 99 << 10, 24},   // RTX 3090
-    {89, 128, 1536, 24, 100 << 10, 99 << 10, 24},  // RTX 4090
-    {90, 132, 2048, 32, 228 << 10, 227 << 10, 80}, // H100
+    {70, 80, 2048, 32, 96 << 10, 96 << 10, 16, 6},     // V100, and
+    {75, 40, 1024, 16, 64 << 10, 64 << 10, 16, 4},     // T4: old cards, which have no bf16
+    {80, 108, 2048, 32, 164 << 10, 163 << 10, 40, 40}, // A100
+    {86, 82, 1536, 16, 100 << 10, 99 << 10, 24, 6},    // RTX 3090
+    {89, 128, 1536, 24, 100 << 10, 99 << 10, 24, 72},  // RTX 4090
+    {90, 132, 2048, 32, 228 << 10, 227 << 10, 80, 50}, // H100
 };
 
 static struct {
@@ -52,7 +53,9 @@ static struct {
     uint64_t seed, draws;
     pid_t process;
     pthread_t thread;
-} card;
+    pthread_mutex_t lock;
+    double last_call;
+} card = {.lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
 
 static size_t setting(const char *name, size_t otherwise, size_t most) {
     const char *value = environment(name, NULL);
@@ -72,6 +75,15 @@ static void find_devices(void) {
         if (end == visible || device < 0 || device >= gpus) break; // the list ends at its first bad entry
         card.physical[card.count++] = (int)device;
     }
+}
+
+// Work may run on another thread, so an entry point that touches it holds the card until it returns.
+#define HOLD_CARD() __attribute__((cleanup(let_go), unused)) const int held = pthread_mutex_lock(&card.lock)
+
+static void let_go(const int *held) {
+    (void)held;
+    card.last_call = now();
+    pthread_mutex_unlock(&card.lock);
 }
 
 // Every entry point starts here.

@@ -7,6 +7,7 @@
 typedef struct {
     pid_t pid;
     int gpu, ranks, color, key; // what it said when it joined
+    int name;                   // for reports: its rank in its first communicator
 } Member;
 
 typedef enum { COLLECTIVE, PAYLOAD, READY, NUM_CHANNELS } Channel;
@@ -73,10 +74,10 @@ static Comm *announce(pid_t founder, uint64_t id, int ranks, int rank, int color
                    .next = communicators,
                    .blocking = config && config->blocking != NCCL_CONFIG_UNDEF_INT ? config->blocking != 0 : blocking};
     comm->letters = allocate((size_t)ranks, sizeof *comm->letters);
-    Member me = {getpid(), card.physical[card.current], ranks, color, key};
+    if (stats.rank < 0) stats.rank = rank;
+    Member me = {getpid(), card.physical[card.current], ranks, color, key, stats.rank};
     if (!publish(notice_path(comm, rank).s, &me, sizeof me, NULL, 0))
         stop("NCCL: two processes claim rank %d of one communicator", rank);
-    if (stats.rank < 0) stats.rank = rank;
     return communicators = comm;
 }
 
@@ -108,7 +109,8 @@ static ncclResult_t continue_joining(Comm *comm) {
     for (int rank = 0; rank < comm->ranks; rank++) {
         bool alive = is_alive(comm->members[rank].pid);
         if (exists(letter_path(getpid(), letter_name(comm, "hello", rank, 0).s).s)) continue;
-        return alive ? usleep(1000), ncclInProgress : complain(comm, ncclRemoteError, text("rank %d is gone", rank));
+        return alive          ? usleep(1000),
+               ncclInProgress : complain(comm, ncclRemoteError, text("rank %d is gone", comm->members[rank].name));
     }
     unlink(notice_path(comm, comm->rank).s);
     comm->phase = JOINED;
@@ -166,6 +168,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config) {
+    HOLD_CARD();
     enter(__func__);
     UniqueId unique;
     memcpy(&unique, &commId, sizeof unique);
@@ -180,6 +183,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config) {
+    HOLD_CARD();
     uint64_t id = random_bits(comm_of(comm, __func__)->id, (uint64_t)comm->splits++);
     id = random_bits(id, (uint64_t)comm->members[0].pid); // the other colours of an earlier split have our id
     *newcomm = NCCL_COMM_NULL;
@@ -195,7 +199,10 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
     return *device = comm_of(comm, __func__)->device, ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm) { return synchronize(&comm_of(comm, __func__)->last_work), ncclSuccess; }
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    HOLD_CARD();
+    return synchronize(&comm_of(comm, __func__)->last_work), ncclSuccess;
+}
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (comm) ncclCommFinalize(comm), comm->destroyed = true;
@@ -204,6 +211,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 // Its work ends where it is, and leaves its outputs as they were.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    HOLD_CARD();
     if (comm) comm->aborted = comm->destroyed = true, unlink(notice_path(comm, comm->rank).s);
     return ncclSuccess;
 }

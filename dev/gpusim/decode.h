@@ -67,6 +67,7 @@ static uint32_t special_row(Decoder *d, const char *name) {
     if (equal(name, "%laneid")) return preset_row(d, LANEID, 0);
     if (equal(name, "%warpid")) return preset_row(d, WARPID, 0);
     if (equal(name, "%dynamic_smem_size")) return preset_row(d, DYNAMIC_SIZE, 0);
+    if (starts_with(name, "%reserved_smem_offset")) return preset_row(d, CONSTANT, 0);
     if (equal(name, "WARP_SZ")) return preset_row(d, CONSTANT, WARP);
     if (!equal(name, "_")) d->unknown = name;
     return SINK_ROW;
@@ -89,7 +90,7 @@ static Symbol place_variable(Decoder *d, Variable v, Space space) {
     Kernel *k = d->kernel;
     size_t *end = space == SHARED ? &k->shared_end : space == LOCAL ? &k->local_size : &k->param_size;
     Extent extent = {round_up(*end, v.alignment), v.size};
-    *end = extent.offset + v.size + (space == SHARED ? SHARED_GAP : 0);
+    *end = extent.offset + v.size + (space == SHARED ? round_up(min_size(v.size, SHARED_GAP), 128) : 0);
     if (space == SHARED)
         *APPEND(k->shared, k->shared_count) = extent,
                            k->static_shared = round_up(k->static_shared, v.alignment) + v.size;

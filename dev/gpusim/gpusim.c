@@ -22,6 +22,7 @@ void cuGetProcAddress(void) { cuGetProcAddress_v2(); }
 // Work that nobody waited for still runs, so that its faults show.
 __attribute__((destructor)) static void finish(void) {
     if (card.process != getpid()) return;
+    pthread_mutex_lock(&card.lock); // for good
     while (advance(NULL)) continue;
     write_stats();
     close_inbox();

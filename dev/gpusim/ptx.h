@@ -98,5 +98,8 @@ typedef struct {
     size_t max_dynamic;              // as cudaFuncSetAttribute left it
 } Kernel;
 
-enum { SHARED_START = 1024, SHARED_GAP = 128 }; // as on the card, the first kilobyte is not the kernel's
+enum {
+    SHARED_START = 1024, // as on the card, the first kilobyte is not the kernel's
+    SHARED_GAP = 4096,   // a static array is followed by a gap of its own size, up to this
+};
 static inline size_t dynamic_start(const Kernel *k) { return round_up(k->shared_end, 1024); }

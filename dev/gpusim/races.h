@@ -25,16 +25,18 @@ static void report_race(const Warp *w, size_t lane, size_t byte, const char *our
 }
 
 static inline void track(Shadow *s, const Warp *w, size_t lane, size_t byte, Action action, Use use) {
-    bool reads = action == READ || action == ATOMIC_READ;
+    // Threads may store one value at once. The first is the writer, and the others must, like readers, come before the
+    // next.
+    bool ordered = happened_before(s->write, w, lane), echo = action == WRITE_SAME && !ordered;
+    bool reads = action == READ || action == ATOMIC_READ || echo;
     if (action != COPY_LANDS) {
-        // Threads that store one value, or use atomics throughout, get the same result in any order.
-        bool harmless = action == WRITE_SAME || (use.kind == ATOMIC && s->write.kind == ATOMIC);
-        if (s->write.kind == IN_FLIGHT || (!harmless && !happened_before(s->write, w, lane)))
-            report_race(w, lane, byte, reads ? "read" : "written", "written", s->write);
+        if (s->write.kind == IN_FLIGHT || !(ordered || echo || (use.kind == ATOMIC && s->write.kind == ATOMIC)))
+            report_race(w, lane, byte, reads && !echo ? "read" : "written", "written", s->write);
         for (size_t i = 0; !reads && i < 2; i++)
             if (!happened_before(s->reads[i], w, lane) && !(use.kind == ATOMIC && s->reads[i].kind == ATOMIC))
-                report_race(w, lane, byte, "written", "read", s->reads[i]);
+                report_race(w, lane, byte, "written", s->reads[i].kind == ECHO ? "written" : "read", s->reads[i]);
     }
+    if (echo) use.kind = ECHO;
     if (!reads) s->write = use;
     else if (happened_before(s->reads[0], w, lane)) s->reads[0] = use;
     else if (happened_before(s->reads[1], w, lane) || s->reads[0].thread / WARP == s->reads[1].thread / WARP)

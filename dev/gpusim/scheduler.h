@@ -65,13 +65,14 @@ static bool all_present(Warp *w, const Instruction *in, Mask lanes) {
 static bool is_spinning(Warp *w) {
     enum { PERIOD = 2048 };
     bool watching = w->watched_pc == w->pc;
+    w->cycling = false;
     if (++w->loops % PERIOD && !watching) return false;
     uint64_t state = w->active;
     for (size_t row = 0; row < w->block->launch->kernel->rows; row++)
         for (size_t lane = 0; lane < WARP; lane++) state += random_bits(w->rows[row][lane], row * WARP + lane);
-    bool same = watching && state == w->watched_state;
-    w->watched_pc = watching ? SIZE_MAX : w->pc, w->watched_state = state;
-    return same;
+    w->cycling = watching && state == w->watched_state;
+    w->watched_pc = watching && !w->cycling ? SIZE_MAX : w->pc, w->watched_state = state;
+    return w->cycling;
 }
 
 // Until the warp exits, blocks at a barrier or spins.
@@ -168,10 +169,11 @@ static void report_deadlock(Block *b) {
     const Instruction *code = b->launch->kernel->code;
     Warp *w = &b->warps[first_lane(b->live)];
     for (Warp *other = w; other < b->warps + b->warp_count; other++) // the others are likely waiting for such a one
-        if (other->spinning || (other->waiting && !w->spinning)) w = other;
-    if (w->spinning) {
-        w->in = &code[w->lane_pc[first_lane(w->spinning)]];
-        fault(w, first_lane(w->spinning), "deadlock: this loop waits for a change that no running thread will make");
+        if (other->live && (other->cycling || (other->waiting && !w->cycling))) w = other;
+    if (w->cycling) {
+        w->in = &code[w->watched_pc];
+        fault(w, first_lane(w->spinning ? w->spinning : w->live),
+              "deadlock: this loop waits for a change that no running thread will make");
     }
     if (w->waiting) {
         size_t lane = first_lane(w->waiting), other = lane;
@@ -185,17 +187,17 @@ static void report_deadlock(Block *b) {
           barrier->arrived, b->live, w->barrier, barrier->threads ? text("%zu threads", barrier->threads).s : "all");
 }
 
-// Returns whether the warp got anywhere. One that only spins where it spun before has not.
+// Returns whether the warp got anywhere. One that only goes round as it did before has not.
 static bool take_turn(Warp *w) {
     Block *b = w->block;
-    Mask spun = w->spinning, ran = w->active | w->ready;
+
     uint64_t state = w->watched_state;
-    if (!w->live || w->barrier != RUNNING) return false;
+    if (w->barrier != RUNNING || !(w->active | w->ready | w->spinning)) return false;
     w->ready |= w->spinning, w->spinning = 0;
     run_warp(w);
     if (!w->live) b->live &= ~(1U << w->index);
     for (int id = 0; !w->live && id < BARRIERS; id++) release_if_complete(b, id);
-    return ran || w->spinning != spun || w->watched_state != state;
+    return !w->live || !w->cycling || w->watched_state != state;
 }
 
 static void run_block(Block *b, Grid *grid, size_t number) {
@@ -205,7 +207,7 @@ static void run_block(Block *b, Grid *grid, size_t number) {
         bool alone = __atomic_load_n(&grid->moving, __ATOMIC_SEQ_CST) == 0, moved = false, spins = false;
         unkind_order(order, b->warp_count, random_bits(b->launch->key + number, round));
         for (size_t i = 0; i < b->warp_count; i++)
-            moved |= take_turn(&b->warps[order[i]]), spins |= b->warps[order[i]].spinning != 0;
+            moved |= take_turn(&b->warps[order[i]]), spins |= b->warps[order[i]].live && b->warps[order[i]].cycling;
         // A spinning block may be waiting for one on another core, for as long as any of them gets on.
         if (moved == (idle_rounds > 0)) __atomic_add_fetch(&grid->moving, moved ? 1 : -1, __ATOMIC_SEQ_CST);
         idle_rounds = moved ? 0 : alone ? idle_rounds + 1 : 1;

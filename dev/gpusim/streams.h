@@ -1,9 +1,10 @@
-// Streams and events. Work is only queued, and runs when the host waits, in an order that is legal but unkind.
+// Streams and events. Work is queued, and runs as late as it can, in an order that is legal but unkind.
 //
 // A clock says how many operations of each stream come before something. That is all the ordering there is: an
 // operation may run once the operations on its clock have.
 #pragma once
 #include "card.h"
+#include <signal.h>
 
 enum { MAX_STREAMS = 128 };
 typedef struct {
@@ -24,14 +25,14 @@ struct CUstream_st {
     Clock clock; // of its latest work, that included
     Work *first, *last;
     int device;
-    bool blocking, legacy, destroyed;
+    bool blocking, legacy, destroyed, polled;
 };
 typedef struct CUstream_st Stream;
 
 struct CUevent_st {
     Clock clock;
     int device;
-    bool recorded, timing, destroyed;
+    bool recorded, timing, destroyed, polled;
 };
 
 static struct {
@@ -39,7 +40,6 @@ static struct {
     size_t count, issued;
     Clock done, host; // what has run, and what the host knows to have run
     uint64_t turn;    // draws the order; new for each wait
-    bool polling;     // the host's last query found work unfinished
     size_t synchronizations;
     void (*when_blocked)(bool polling); // set by NCCL
 } streams;
@@ -86,21 +86,14 @@ static Clock *stream_clock(Stream *s) {
     return &s->clock;
 }
 
-static void enqueue(Stream *s, Outcome (*run)(void *), void *task) {
-    Work *work = allocate(1, sizeof *work);
-    *work = (Work){run, task, *stream_clock(s), streams.issued++, NULL};
-    s->clock.of[s - streams.all]++;
-    *(s->first ? &s->last->next : &s->first) = work;
-    s->last = work;
-    streams.polling = false;
-}
-
-// Seed 0 runs the newest work first, which turns any missing dependency round. Other seeds rank the streams afresh for
-// each wait, and half the time leave alone what the host is not waiting for.
+// The most urgent stream runs as far ahead as its events allow. Under seed 0 that is the one with the newest work, and
+// under 1 and 2 the first and the last to be created, so that of any two each gets ahead of the other. Later seeds rank
+// them afresh for each wait, and half the time leave alone what the host is not waiting for.
 static uint64_t urgency(size_t stream, const Clock *wanted) {
     const Work *work = streams.all[stream].first;
     if (!work || !covers(&streams.done, &work->after)) return 0;
-    if (!card.seed) return work->issued + 1;
+    if (card.seed == 0) return streams.all[stream].last->issued + 1;
+    if (card.seed <= 2) return card.seed == 1 ? MAX_STREAMS - stream : stream + 1;
     bool needed = !wanted || streams.done.of[stream] < wanted->of[stream];
     return (random_bits(streams.turn, stream) >> 2) + 1 + (needed && streams.turn % 2 ? (uint64_t)1 << 62 : 0);
 }
@@ -127,6 +120,34 @@ static bool advance(const Clock *wanted) {
     }
 }
 
+// A host that stays away may be waiting for its work in some other way: on a pinned flag, or for a rank that needs it.
+static void *run_when_left_alone(void *unused) {
+    const double patience = 0.5; // seconds
+    for (bool moved = false;; usleep(moved ? 0 : 5000)) {
+        pthread_mutex_lock(&card.lock);
+        moved = now() - card.last_call > patience && advance(NULL);
+        pthread_mutex_unlock(&card.lock);
+    }
+    return unused;
+}
+
+static void start_background(void) {
+    sigset_t all, before; // the program's signals must keep coming to its own thread
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&(pthread_t){0}, NULL, run_when_left_alone, NULL)) stop("cannot start a thread");
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void enqueue(Stream *s, Outcome (*run)(void *), void *task) {
+    if (!streams.issued) start_background();
+    Work *work = allocate(1, sizeof *work);
+    *work = (Work){run, task, *stream_clock(s), streams.issued++, NULL};
+    s->clock.of[s - streams.all]++;
+    *(s->first ? &s->last->next : &s->first) = work;
+    s->last = work;
+}
+
 // Runs work until the clock is reached. A poll gives up when only other processes can help.
 static bool reach(const Clock *wanted, bool polling) {
     streams.turn = draw();
@@ -136,7 +157,6 @@ static bool reach(const Clock *wanted, bool polling) {
         if (polling) return false;
     }
     join(&streams.host, wanted);
-    streams.polling = false;
     return true;
 }
 
@@ -152,11 +172,11 @@ static void synchronize_device(int device) {
     synchronize(&all);
 }
 
-// The first query finds nothing done, and those after it wait. Together they count as one synchronisation.
-static cudaError_t query(const Clock *wanted) {
-    if (covers(&streams.host, wanted)) return cudaSuccess;
-    if (streams.polling) return reach(wanted, true) ? cudaSuccess : cudaErrorNotReady;
-    streams.polling = true;
-    streams.synchronizations++;
-    return cudaErrorNotReady;
+// The first query of a stream or event finds nothing done, and those after it wait. Together they count as one
+// synchronisation.
+static cudaError_t query(const Clock *wanted, bool *polled) {
+    bool finished = covers(&streams.host, wanted) || (*polled && reach(wanted, true));
+    streams.synchronizations += !finished && !*polled;
+    *polled = !finished;
+    return finished ? cudaSuccess : cudaErrorNotReady;
 }

@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     uint32_t time, pc;
     uint16_t thread;
-    enum __attribute__((packed)) { ORDINARY, ATOMIC, IN_FLIGHT } kind;
+    enum __attribute__((packed)) { ORDINARY, ATOMIC, IN_FLIGHT, ECHO } kind;
 } Use;
 
 typedef struct {
@@ -76,6 +76,7 @@ struct Warp {
 
     size_t loops, watched_pc; // to notice a loop that changes nothing
     uint64_t watched_state;
+    bool cycling; // its latest round did change nothing
 
     WarpClock clock;
     uint32_t all_met, met[WARP][WARP]; // this warp's time when its lanes, all or in pairs, last synchronised

@@ -70,6 +70,37 @@ FAULT(missing_event, "wrong") {
     CHECK(download(x, 2)[1] == 5);
 }
 
+FAULT(missing_event_behind_earlier_work, "wrong") {
+    cudaStream_t consumer = new_stream(), producer = new_stream();
+    int *x = filled<int>(3);
+    set<<<1, 1, 0, consumer>>>(x + 2, 1);
+    set<<<1, 1, 0, producer>>>(x, 5);
+    if (!broken) order(producer, consumer);
+    copy<<<1, 1, 0, consumer>>>(x + 1, x);
+    CHECK(download(x, 2)[1] == 5);
+}
+
+CASE(host_waits_on_a_pinned_flag) {
+    int *flag = pinned(0), *on_device;
+    OK(cudaHostGetDevicePointer(&on_device, flag, 0));
+    set<<<1, 1>>>(on_device, 1);
+    while (!*(volatile int *)flag) usleep(1000);
+}
+
+CASE(polling_while_other_work_is_queued) {
+    cudaStream_t polled = new_stream(), other = new_stream();
+    int *x = fresh<int>(2), polls = 0;
+    set<<<1, 1, 0, polled>>>(x, 1);
+    for (; cudaStreamQuery(polled) == cudaErrorNotReady; polls++) set<<<1, 1, 0, other>>>(x + 1, 1);
+    CHECK(polls == 1 && cudaStreamQuery(other) == cudaErrorNotReady);
+}
+
+CASE(copy_of_rows) {
+    std::vector<char> rows(4);
+    OK(cudaMemcpy2DAsync(rows.data(), 2, upload<char>({1, 2, 3, 4, 5}), 3, 2, 2, cudaMemcpyDeviceToHost));
+    CHECK(rows == (std::vector<char>{1, 2, 4, 5}));
+}
+
 FAULT(buffer_reused_too_early, "wrong") {
     cudaStream_t reader = new_stream(), writer = new_stream();
     int *x = filled<int>(2, 5);

@@ -72,6 +72,16 @@ FAULT(shared_bounds, "shared memory|out of bounds") { check_shared(32, 31 + brok
 FAULT(dynamic_shared_bounds, "124 dynamic bytes|thread (31, 0, 0)") { check_shared(32, 0, broken ? 124 : 128); }
 FAULT(fresh_shared_memory, "wrong") { check_shared(32 - broken, 0, 128); }
 
+__global__ void write_row(float *out, int row) {
+    __shared__ float a[4][64], b[4][64];
+    a[row][0] = 1, b[row % 4][1] = 2;
+    *out = a[(int)*out + 3][0] + b[(int)*out + 3][1];
+}
+
+FAULT(shared_rows_past_the_end, "shared memory|out of bounds") {
+    write_row<<<1, 1>>>(filled<float>(1), broken ? 6 : 3);
+}
+
 __global__ void read_local(int *out, int written, int index) {
     int table[16];
     for (int i = 0; i < written; i++) table[(i + out[0]) % 16] = 0;
@@ -127,6 +137,16 @@ FAULT(write_after_write, "race|is written|was written") {
     write_bytes<<<1, 4>>>(out, broken ? 2 : 1);
     check_values(out, 1, [](int) { return 0x04030201; });
 }
+
+// All threads may store the same 0, but a late one would undo the count.
+__global__ void clear_then_count(int *out, bool barrier, unsigned counter) {
+    __shared__ int count;
+    *(volatile int *)&count = 0;
+    barrier ? __syncthreads() : __syncwarp();
+    if (threadIdx.x == counter) *out = atomicAdd(&count, 1);
+}
+
+FAULT(equal_stores_then_a_count, "race") { clear_then_count<<<1, 64>>>(fresh<int>(1), !broken, 0); }
 
 // Warp 0 hands a value to warp 1 through a barrier of their own, which orders nothing for warp 2.
 __global__ void hand_over(int *out, unsigned reader) {
@@ -227,6 +247,13 @@ FAULT(endless_wait, "deadlock|this loop") {
     take_turns<<<1, 40>>>(turn, broken);
     check_values(turn, 1, [](int) { return 40; });
 }
+
+__global__ void wait_together(volatile int *flag, int rounds) {
+    for (int i = 0; i < rounds; i++) __syncthreads();
+    while (!*flag) __syncthreads();
+}
+
+FAULT(endless_wait_at_a_barrier, "deadlock|this loop") { wait_together<<<1, 64>>>(filled<int>(1, !broken), 20000); }
 
 __global__ void load_matrix(unsigned *out, unsigned lanes) {
     __shared__ __align__(16) unsigned matrix[32];

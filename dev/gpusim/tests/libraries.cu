@@ -81,6 +81,17 @@ FAULT(cublas_workspace, "not aligned to 256") {
     cublasSetWorkspace(new_handle(), fresh<char>(1024) + (broken ? 128 : 256), 512);
 }
 
+// A and C are the upper and lower halves of the columns of one buffer.
+static void multiply_in_place(int c_offset, int c_stride) {
+    float one = 1, *x = filled<float>(64);
+    cublasGemmStridedBatchedEx(new_handle(), CUBLAS_OP_N, CUBLAS_OP_N, 2, 2, 2, &one, x, CUDA_R_32F, 4, 8,
+                               filled<float>(4), CUDA_R_32F, 2, 0, &one, x + c_offset, CUDA_R_32F, 4, c_stride, 2,
+                               CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+}
+
+FAULT(cublas_output_over_an_input, "C overlaps an input") { multiply_in_place(2 - broken, 8); }
+FAULT(cublas_outputs_of_a_batch, "overlap each other") { multiply_in_place(2, broken ? 0 : 8); }
+
 FAULT(cublas_unimplemented, "cublasSscal_v2 is not implemented") {
     if (broken) cublasSscal(new_handle(), 0, nullptr, nullptr, 1);
 }
@@ -134,6 +145,10 @@ static void check_collectives(bool blocking) {
     OK(settled(ncclAllGather(x + 2 * rank, x, 2, ncclInt, comm, stream), comm));
     CHECK(download(x, 8) == ramp(8, 300, 1));
 
+    float *mean = filled<float>(1, (float)rank);
+    OK(settled(ncclAllReduce(mean, mean, 1, ncclFloat, ncclAvg, comm, stream), comm));
+    CHECK(download(mean, 1)[0] == 1.5f);
+
     // Each rank sends `peer` elements to each peer, itself and rank 0 included.
     int *received = filled<int>(12, -1), *mine = filled<int>(3, rank);
     OK(ncclGroupStart());
@@ -168,6 +183,14 @@ FAULT(nccl_types, "mismatch|type 2|type 7") {
 }
 FAULT(nccl_bounds, "ncclAllReduce|out of bounds") { OK(start_ranks(1)), sum(comm, stream, 8 + broken); }
 FAULT(nccl_two_ranks_on_one_gpu, "ranks 0 and 1 are on the same GPU") { OK(start_ranks(2, true, broken ? 1 : 2)); }
+
+CASE(nccl_moves_while_the_host_is_elsewhere) {
+    int ends[2];
+    char byte = 0;
+    OK(pipe(ends)), OK(start_ranks(2)), sum(comm, stream);
+    if (rank) OK(cudaStreamSynchronize(stream));
+    CHECK((rank ? write(ends[1], &byte, 1) : read(ends[0], &byte, 1)) == 1);
+}
 
 FAULT(nccl_missing_rank, "deadlock|to join") {
     if (broken) setenv("GPUSIM_JOIN_SECONDS", "1", 1);

@@ -50,6 +50,11 @@ def test_seeds_give_other_orders_and_repeat():
     assert outcomes() == outcomes()
 
 
+@pytest.mark.parametrize("case", ["missing_event", "missing_event_behind_earlier_work", "buffer_reused_too_early"])
+def test_seed_1_or_2_turns_any_two_streams_round(case):
+    assert {simulate(BUILT / "host_faults", case, "broken", GPUSIM_SEED=s).returncode for s in (1, 2)} == {0, 1}
+
+
 def test_report_has_the_source_line():
     lines = (HERE / "kernel_faults.cu").read_text().splitlines()
     number = 1 + next(i for i, line in enumerate(lines) if line.endswith("// the line of the report"))
@@ -127,5 +132,5 @@ def test_counts_of_a_tuned_gemm(tmp_path):
 
 def test_counts_of_ranks(tmp_path):
     sent = {run["rank"]: run["bytes_sent"] for run in counts("libraries", "nccl_collectives", tmp_path)}
-    shared = 2 * 32 * 3 // 4 + 3 * 4 + 3 * 8 + 3 * 8 + 2  # all-reduce, all-to-all, scatter, gather, and the pair's
+    shared = 2 * 36 * 3 // 4 + 3 * 4 + 3 * 8 + 3 * 8 + 2  # all-reduces, all-to-all, scatter, gather, and the pair's
     assert sent == {rank: shared + 4 * (6 - rank) + (3 * 32 if rank == 2 else 0) for rank in range(4)}
