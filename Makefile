@@ -1,10 +1,12 @@
-# make train_moe    the trainer
+# make train_moe    the trainer, with the CUDA model if there is nvcc
 # make test         its tests
+# make test-all     and every CUDA test in every layout, on each simulated architecture and several seeds
+# make gpu-report   tests and times a real GPU, into gpu-report.md
 # make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
 # make lint         the formatters, linters and type checker
 #
-# OPENMP=0 builds without threads, and MPI=0 without ranks.
-# ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3.
+# OPENMP=0 builds without threads, MPI=0 without CPU ranks, CUDA=0 without GPUs, and NCCL=0 for one GPU only.
+# ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3, and CUDA_ARCHS="80 90" its GPU.
 # BIN=folder puts the programs, and what is generated for them, there. This file keeps to what GNU make 3.81 has.
 
 CFLAGS ?= -O3 -g
@@ -15,6 +17,7 @@ GENERATED := $(if $(filter .,$(BIN)),build,$(BIN))
 # Prints the flags if a program builds with them. $(1) is the flags, $(2) a header, and $(3) an expression from it.
 HASH := \#
 COMMA := ,
+LINKER_FLAGS := -L% -l% -Wl%
 links = $(shell dir=$$(mktemp -d) && printf '$(HASH)include <$(2)>\nint main(void) { return $(3); }\n' > $$dir/probe.c && \
           $(CC) $$dir/probe.c $(1) -o $$dir/probe > /dev/null 2>&1 && echo '$(1)'; rm -rf $$dir)
 
@@ -39,43 +42,71 @@ $(error MPI=1, but $(CC) cannot build with what `$(MPICC) -show` prints; install
 endif
 endif
 
+include moe/cuda/cuda.mk
+
 # The kernels ask for each fused multiply-add by name. Letting the compiler add more would make the bits depend on it.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -D_DARWIN_C_SOURCE -ffp-contract=off -fno-math-errno -I$(GENERATED)
 WARNINGS := -Wall -Wextra -Wno-missing-field-initializers
 NO_OPENMP := -fopenmp-simd -Wno-unknown-pragmas
-COMPILE := $(CC) $(LANGUAGE) $(WARNINGS) $(ARCH) $(CPPFLAGS) $(CFLAGS)
-LIBRARIES := $(or $(OPENMP_FLAGS),$(NO_OPENMP)) $(MPI_FLAGS) $(LDFLAGS) -lm
+COMPILE := $(CC) $(LANGUAGE) $(WARNINGS) $(ARCH) $(CPPFLAGS) $(CFLAGS) -pthread $(or $(OPENMP_FLAGS),$(NO_OPENMP)) \
+           $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS)) $(if $(CUDA_FLAGS),-DWITH_CUDA)
+LINK := $(CC) $(CFLAGS) -pthread
+LIBRARIES := $(OPENMP_FLAGS) $(filter $(LINKER_FLAGS),$(MPI_FLAGS) $(or $(NCCL_FLAGS),$(CUDA_FLAGS))) $(LDFLAGS) -lm
 
 SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
+CUDA_SOURCES := $(wildcard moe/cuda/*.cuh) train_moe.cu
 TESTS := test_moe.c $(wildcard dev/tests/*.h)
 
-.PHONY: all test lint clean FORCE
+.PHONY: all test test-all gpu-report lint clean FORCE
 .DELETE_ON_ERROR:
 all: $(BIN)/train_moe
 
-$(BIN)/train_moe $(BIN)/test_moe: $(BIN)/%: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
-	$(COMPILE) $< -o $@ $(LIBRARIES)
-$(BIN)/test_moe: $(TESTS)
+$(BIN)/train_moe: $(GENERATED)/train_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/train_moe.cu.o)
+$(BIN)/test_moe: $(GENERATED)/test_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/cuda_kernels.cu.o)
+$(GENERATED)/bench_experts: $(GENERATED)/bench_experts.cu.o
+$(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts: $(GENERATED)/link-command
+	$(LINK) $(filter %.o,$^) -o $@ $(LIBRARIES)
+
+$(GENERATED)/train_moe.o $(GENERATED)/test_moe.o: $(GENERATED)/%.o: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
+	$(COMPILE) -c $< -o $@
+$(GENERATED)/test_moe.o: $(TESTS)
+
+vpath %.cu dev dev/tests
+$(GENERATED)/%.cu.o: %.cu $(CUDA_SOURCES) $(SHARED_HEADERS) $(GENERATED)/cuda-command
+	$(NVCC_COMPILE) -c $< -o $@
+$(GENERATED)/cuda_kernels.cu.o: dev/tests/cuda_kernels.h
 
 # The text that ./train_moe learns when it is given none.
 $(GENERATED)/own_source.inc: $(SOURCES)
 	@mkdir -p $(GENERATED)
 	@cat $(SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
 
-# Changes when the command does, so that a changed variable rebuilds.
+# These change when a command does, so that a changed variable rebuilds.
+remember = mkdir -p $(GENERATED) && { echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@; }
 $(GENERATED)/command: FORCE
-	@mkdir -p $(GENERATED)
-	@echo '$(COMPILE) $(LIBRARIES)' | cmp -s - $@ || echo '$(COMPILE) $(LIBRARIES)' > $@
+	@$(call remember,$(COMPILE))
+$(GENERATED)/link-command: FORCE
+	@$(call remember,$(LINK) $(LIBRARIES))
+$(GENERATED)/cuda-command: FORCE
+	@$(call remember,$(NVCC_COMPILE))
 
 # RUNNER is an emulator, for programs that were built for another machine.
-test: $(BIN)/train_moe $(BIN)/test_moe
-	RUNNER='$(RUNNER)' $(RUNNER) $(BIN)/test_moe
+test: $(BIN)/train_moe $(BIN)/test_moe $(if $(SIMULATE),gpusim)
+	RUNNER='$(RUNNER)' $(SIMULATE) $(RUNNER) $(BIN)/test_moe
+
+test-all: test gpusim
+	dev/test_all.sh $(BIN)/test_moe
+
+gpu-report:
+	@test -n '$(CUDA_FLAGS)' || { echo "gpu-report needs the CUDA toolkit; put nvcc on PATH, or set CUDA_HOME"; exit 1; }
+	$(MAKE) -j4 $(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts
+	python3 dev/gpu_report.py --programs $(BIN) --bench $(GENERATED)/bench_experts $(REPORT_FLAGS)
 
 lint: $(GENERATED)/own_source.inc
-	clang-format --dry-run --Werror $(SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/gpusim/tests/*.cu*)
-	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp $(filter-out -L% -l% -Wl%,$(MPI_FLAGS))
-	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE)
-	shellcheck .ci/run dev/gpusim/run dev/gpusim/stubs.sh
+	clang-format --dry-run --Werror $(SOURCES) $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
+	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
+	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE) -DWITH_NCCL
+	shellcheck .ci/run dev/test_all.sh dev/gpusim/run dev/gpusim/stubs.sh
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)

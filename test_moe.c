@@ -1,4 +1,5 @@
 // The tests. `./test_moe` runs them all, and `./test_moe NAME` one; after a change to the router, try `gradients`.
+// `./test_moe cuda` runs all that compare the CUDA model with the CPU's, on a GPU or under dev/gpusim/run.
 // This file tests the model as a whole. dev/tests/ has those of the kernels, the data, the files and the command line.
 #define main train_moe_main
 #include "train_moe.c" // NOLINT(bugprone-suspicious-include)
@@ -88,7 +89,8 @@ static Totals accumulate(Run *run) {
 
 static void step(Run *run, size_t number) {
     Totals totals = accumulate(run);
-    model_update(model_of(run), (Update){number, 0.01, 0.9, 0.95, 1e-8, 0.1, 1 / model_gradient_norm(model_of(run))});
+    model_update(model_of(run),
+                 (Update){number, 0.01, 0.9, 0.95, 1e-8, 0.1, 1 / sqrt(model_gradient_squares(model_of(run)))});
     update_selection_bias(run->device, totals.load, 0.01f);
 }
 
@@ -508,6 +510,9 @@ TEST(step_that_is_not_finite_changes_nothing) {
 #include "dev/tests/layout.h"
 #ifdef OPEN_MPI
 #include "dev/tests/ranks.h"
+#endif
+#ifdef WITH_CUDA
+#include "dev/tests/cuda_runs.h"
 #endif
 
 int main(int argc, char **argv) {

@@ -9,6 +9,7 @@
 #include "moe/arena.h"
 #include "moe/lifecycle.h"
 #include "moe/profile.h"
+#include "moe/rope.h"
 #include "moe/sample.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -113,17 +114,6 @@ static void rmsnorm_backward(float *dx, float *dw, float *chunk_dw, float *dout,
 // QK-norm and RoPE: q and k are normalised if there are gains w, and then in each head, channels i and i + D / 2 turn
 // together by the angle t theta^(-2 i / D). v passes through.
 //   out, qkv (N, q then k then v)    w (q's gains, then k's)    turns (T, D / 2 cosines then D / 2 sines)
-
-// Rounded to float where transformers rounds, since at long range the angle's last bit shows.
-static void rope_table(float *turns, size_t T, size_t D, double theta) {
-#pragma omp parallel for
-    for (size_t t = 0; t < T; t++)
-        for (size_t i = 0; i < D / 2; i++) {
-            float angle = (float)t * (1 / powf((float)theta, (float)(2 * i) / (float)D));
-            turns[t * D + i] = cosf(angle);
-            turns[t * D + D / 2 + i] = sinf(angle);
-        }
-}
 
 // `direction` is 1, or -1 to turn back.
 static void rotate(float *x, const float *turn, size_t heads, size_t D, float direction) {
@@ -922,7 +912,7 @@ static void model_predict(void *model, Batch batch, float *logits) {
 // AdamW, as PyTorch's, under ZeRO-1: a rank gets the summed gradient of its shard, updates that, and hands it round
 
 // Every parameter has one owner, so it counts once.
-static double model_gradient_norm(void *model) {
+static double model_gradient_squares(void *model) {
     Model *m = model;
     double sum = 0;
     for (size_t i = 0; i < m->plan->sharding.bucket_count; i++) {
@@ -936,21 +926,17 @@ static double model_gradient_norm(void *model) {
         for (size_t chunk = 0; chunk < ceil_div(b->shard, NORM_CHUNK); chunk++) sum += m->s.squares[chunk];
         lap("gradient norm");
     }
-    return sqrt(sum_real(sum));
+    return sum;
 }
 
-static void adamw(float *w, float *gradient, float *m, float *v, size_t n, Update u, bool decay) {
-    float beta1 = (float)u.beta1, rest1 = (float)(1 - u.beta1), beta2 = (float)u.beta2, rest2 = (float)(1 - u.beta2);
-    float step = (float)(u.lr / (1 - pow(u.beta1, (double)u.step))),
-          unbias = (float)(1 / sqrt(1 - pow(u.beta2, (double)u.step)));
-    float keep = (float)(decay ? 1 - u.lr * u.weight_decay : 1), clip = (float)u.clip_scale, eps = (float)u.eps;
+static void adamw(float *w, float *gradient, float *m, float *v, size_t n, AdamRates a) {
 #pragma omp parallel for simd if (parallel : n > NORM_CHUNK)
     for (size_t i = 0; i < n; i++) {
-        float g = gradient[i] * clip;
+        float g = gradient[i] * a.clip;
         gradient[i] = 0;
-        m[i] = beta1 * m[i] + rest1 * g;
-        v[i] = beta2 * v[i] + rest2 * g * g;
-        w[i] = keep * w[i] - step * m[i] / (sqrtf(v[i]) * unbias + eps);
+        m[i] = a.beta1 * m[i] + a.rest1 * g;
+        v[i] = a.beta2 * v[i] + a.rest2 * g * g;
+        w[i] = a.keep * w[i] - a.step * m[i] / (sqrtf(v[i]) * a.unbias + a.eps);
     }
 }
 
@@ -960,8 +946,8 @@ static void model_update(void *model, Update update) {
         Slice owned = local_slice(m->plan, ADAM_M, t);
         if (t->role == BIAS || !owned.count) continue;
         adamw(element(m, WEIGHTS, t, owned.first), element(m, GRADIENTS, t, owned.first),
-              element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count, update,
-              is_matrix(t));
+              element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count,
+              adam_rates(update, is_matrix(t)));
     }
     lap("adamw");
     for (size_t i = 0; i < m->plan->sharding.bucket_count; i++) {
@@ -971,7 +957,7 @@ static void model_update(void *model, Update update) {
     if (world.ranks > 1) lap("all-gather");
 }
 
-static const Backend cpu_backend = {model_measure, model_create,  model_forward, model_backward, model_gradient_norm,
+static const Backend cpu_backend = {model_measure, model_create,  model_forward, model_backward, model_gradient_squares,
                                     model_update,  model_predict, model_read,    model_write,    model_destroy};
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1012,14 +998,14 @@ static StepReport train_step(Run *run) {
 
     Totals totals = fresh_totals(run);
     for (size_t first = 0; first < share; first += o->micro_batch) {
-        Batch batch = {run->inputs, run->targets, min_size(o->micro_batch, share - first), T, 1 / (float)tokens};
-        load_batch(run->inputs, run->targets, &run->loader, run->progress.position + world.rank * share + first,
-                   batch.B);
+        size_t B = min_size(o->micro_batch, share - first);
+        Batch batch = {run->inputs, run->targets, B, T, 1 / (float)tokens, first + B == share};
+        load_batch(run->inputs, run->targets, &run->loader, run->progress.position + world.rank * share + first, B);
         lap("data");
         d.backend->forward(d.model, batch, &totals);
         d.backend->backward(d.model, batch);
     }
-    double norm = d.backend->gradient_norm(d.model), lr = learning_rate(o, run->progress.step + 1);
+    double norm = sqrt(sum_real(d.backend->gradient_squares(d.model))), lr = learning_rate(o, run->progress.step + 1);
     sum_over_ranks(&totals, &o->model);
     bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
     if (finite) {

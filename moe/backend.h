@@ -2,8 +2,10 @@
 #pragma once
 #include "layout.h"
 
+typedef enum { GEMM_AUTO, GEMM_MMA, GEMM_CUBLAS } GemmChoice; // for a GPU's experts
+
 // All that decides a model's memory and objective.
-typedef struct {
+typedef struct Plan {
     Config config;
     Tensors tensors;
     Layout layout;
@@ -11,6 +13,10 @@ typedef struct {
     size_t micro_batch, seq_len; // the largest batch that a rank will see
     bool train, recompute;
     double aux_loss, z_loss; // their weights in the objective
+    size_t step_batch;       // the sequences that a rank takes in a step
+    GemmChoice gemm;
+    bool profile;
+    const struct Plan *stands_for; // if set, this is a small copy of that plan, and must use the same kernels
 } Plan;
 
 static inline void plan_free(Plan *plan) {
@@ -23,6 +29,7 @@ typedef struct {
     const int *inputs, *targets; // (B, T)
     size_t B, T;                 // B may be 0, on a rank that is there only for its experts
     float weight; // of each token in the objective: 1 over the tokens of the whole step. 0 if no backward follows.
+    bool last;    // of its step, so that gradients may be summed over ranks as they come
 } Batch;
 
 // Sums over tokens, so that micro-batches add up. The router's losses are means over the MoE layers.
@@ -37,6 +44,25 @@ typedef struct {
     double clip_scale; // multiplies the gradient first
 } Update;
 
+// What AdamW needs of an update, for one tensor.
+typedef struct {
+    float clip, beta1, rest1, beta2, rest2, eps;
+    float step, unbias; // the rate and 1, each with its moment's correction for having started at 0
+    float keep;         // what the decay leaves of a weight
+} AdamRates;
+
+static inline AdamRates adam_rates(Update u, bool decay) {
+    return (AdamRates){(float)u.clip_scale,
+                       (float)u.beta1,
+                       (float)(1 - u.beta1),
+                       (float)u.beta2,
+                       (float)(1 - u.beta2),
+                       (float)u.eps,
+                       (float)(u.lr / (1 - pow(u.beta1, (double)u.step))),
+                       (float)(1 / sqrt(1 - pow(u.beta2, (double)u.step))),
+                       (float)(decay ? 1 - u.lr * u.weight_decay : 1)};
+}
+
 typedef enum { WEIGHTS, GRADIENTS, ADAM_M, ADAM_V, NUM_STATES } State;
 
 typedef enum { FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_ACTIVATIONS, FOR_SCRATCH, NUM_USES } Use;
@@ -45,13 +71,14 @@ typedef struct {
     size_t bytes[NUM_USES], total;
 } Memory;
 
-// All ranks go through the phases from forward to predict together. Totals are each rank's own.
+// All ranks go through the phases from forward to predict together. Totals are each rank's own. If a backward pass
+// follows, they are complete only after gradient_squares, so that a step waits for its device once.
 typedef struct {
     Memory (*measure)(const Plan *plan);                       // what create would allocate
     void *(*create)(const Plan *plan);                         // with every state at 0
     void (*forward)(void *model, Batch batch, Totals *totals); // adds to the totals
     void (*backward)(void *model, Batch batch);                // adds to the gradients
-    double (*gradient_norm)(void *model);                      // once a step: sums the gradients over ranks first
+    double (*gradient_squares)(void *model);                   // of what this rank owns, once summed over the ranks
     void (*update)(void *model, Update update);                // AdamW; leaves the gradients at 0
     void (*predict)(void *model, Batch batch, float *logits);  // (V) after the batch's last token
     void (*read)(void *model, State state, const Tensor *t, Slice slice, float *out);
@@ -66,7 +93,7 @@ typedef struct {
     void *model;
 } Device;
 
-// The elements of a tensor that this rank can read and write.
+// The elements of a tensor that this rank writes. It can read those that it owns, and all of a bias.
 static inline Slice local_slice(const Plan *plan, State state, const Tensor *t) {
     const Placement *p = &plan->sharding.of[t->index];
     return state == WEIGHTS || state == GRADIENTS ? p->held : p->owned;

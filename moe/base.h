@@ -21,6 +21,11 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read and wri
 #define VERSION "0.1.0"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
+#ifdef __CUDACC__
+#define ALSO_IN_KERNELS __host__ __device__
+#else
+#define ALSO_IN_KERNELS
+#endif
 
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }

@@ -5,7 +5,7 @@
 #include "transport.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Tensors
+// Tensors, between CPU ranks
 
 // Each member has filled in its own piece, and gets the others'.
 static void all_gather(void *pieces, size_t bytes, Group g) {
@@ -37,24 +37,18 @@ static void reduce_scatter(float *shards, float *scratch, size_t shard, Group g)
         }
 }
 
-typedef enum { OUTWARD, HOMEWARD } Direction;
-
-// One pass of an all-to-all, between `sent` on a token's own rank and `guests` on its experts'. A token has `width`
-// floats or ints. Posts only.
+// One pass of an all-to-all, of tokens that have `width` floats or ints each. Posts only.
 static void post_all_to_all(Direction direction, void *guests, void *sent, size_t width, const Exchange *e,
                             size_t pass) {
     size_t bytes = width * sizeof(float);
     for (size_t peer = 0; peer < e->group.size; peer++) {
-        Slice ours = exchange_sent(e, pass, peer), theirs = exchange_received(e, pass, peer);
-        Slice out = direction == OUTWARD ? ours : theirs, in = direction == OUTWARD ? theirs : ours;
-        const char *from = (char *)(direction == OUTWARD ? sent : guests) + out.first * bytes;
-        char *to = (char *)(direction == OUTWARD ? guests : sent) + in.first * bytes;
+        Leg leg = exchange_leg(e, pass, peer, direction, guests, sent, bytes);
         if (peer == e->group.me) {
 #pragma omp parallel for
-            for (size_t i = 0; i < in.count; i++) memcpy(to + i * bytes, from + i * bytes, bytes);
+            for (size_t at = 0; at < leg.in; at += bytes) memcpy(leg.to + at, leg.from + at, bytes);
         } else {
-            post_receive(to, in.count * bytes, member(e->group, peer));
-            post_send(from, out.count * bytes, member(e->group, peer));
+            post_receive(leg.to, leg.in, member(e->group, peer));
+            post_send(leg.from, leg.out, member(e->group, peer));
         }
     }
 }
@@ -64,7 +58,7 @@ static void post_all_to_all(Direction direction, void *guests, void *sent, size_
 
 // Every rank gets rank 0's.
 static void broadcast(void *data, size_t bytes) {
-    if (world.rank) post_receive(data, bytes, (world.rank - 1) / 2);
+    if (world.rank) post_receive(data, bytes, parent_of(world.rank));
     wait_for_messages();
     for (size_t child = 2 * world.rank + 1; child < min_size(2 * world.rank + 3, world.ranks); child++)
         post_send(data, bytes, child);
@@ -94,7 +88,7 @@ static void sum_words(void *values, size_t count, bool reals) {
                 if (reals) ((double *)values)[at + i] += theirs.reals[i];
                 else ((size_t *)values)[at + i] += theirs.counts[i];
         }
-        if (world.rank) post_send((char *)values + at * 8, n * 8, (world.rank - 1) / 2);
+        if (world.rank) post_send((char *)values + at * 8, n * 8, parent_of(world.rank));
         wait_for_messages();
     }
     broadcast(values, count * 8);

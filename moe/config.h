@@ -47,6 +47,8 @@ static inline size_t mlp_width(const Config *c, size_t layer) {
     return is_moe_layer(c, layer) ? c->shared_experts * c->expert_dim : c->dense_dim;
 }
 
+static inline size_t widest_mlp(const Config *c) { return max_size(mlp_width(c, 0), mlp_width(c, c->layers - 1)); }
+
 // How many channels of q or k, a projection `width` wide, are normalised together.
 static inline size_t qk_norm_width(const Config *c, size_t width) {
     return c->qk_norm == QK_NORM_WHOLE ? width : c->head_dim;

@@ -36,8 +36,6 @@ static void allocate_parameters(Model *m) {
 
 static void *activation(Model *m, size_t elements) { return arena_take(&m->arena, FOR_ACTIVATIONS, elements); }
 
-static size_t widest_mlp(const Config *c) { return max_size(mlp_width(c, 0), mlp_width(c, c->layers - 1)); }
-
 static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
     size_t E = m->c->experts, K = m->c->top_k, R = m->capacity.rows, ep = m->plan->layout.ep,
            S = N * m->capacity.fan_out;

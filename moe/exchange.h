@@ -24,20 +24,28 @@ static inline Capacity exchange_capacity(const Config *c, size_t ep, size_t N) {
     return (Capacity){min_size(c->top_k, ep), min_size(ep * N, rows), rows};
 }
 
-// For each of N tokens, the members that have its K experts, each named once, and then -1 up to the fan-out.
-// Also our row of the matrix of counts. Member i has experts i * local to (i + 1) * local.
+// The members that have a token's K experts, each named once, and then -1 up to the fan-out.
+// Member i has experts i * local to (i + 1) * local.
+ALSO_IN_KERNELS static inline void token_destinations(int *destinations, const int *ids, int K, int fan_out,
+                                                      int local) {
+    int found = 0;
+    for (int k = 0; k < K; k++) {
+        int place = 0;
+        while (place < found && destinations[place] != ids[k] / local) place++;
+        if (place == found) destinations[found++] = ids[k] / local;
+    }
+    while (found < fan_out) destinations[found++] = -1;
+}
+
+// Those of N tokens, and our row of the matrix of counts.
 static inline void find_destinations(int *destinations, Traffic *ours, const int *ids, size_t N, size_t K, size_t local,
                                      size_t ep) {
-    size_t fan_out = min_size(K, ep);
+    size_t F = min_size(K, ep);
     memset(ours, 0, ep * sizeof *ours);
-    memset(destinations, -1, N * fan_out * sizeof *destinations);
-    for (size_t slot = 0; slot < N * K; slot++) {
-        int peer = ids[slot] / (int)local, *place = destinations + slot / K * fan_out;
-        while (*place >= 0 && *place != peer) place++;
-        ours[peer].tokens += *place < 0;
-        ours[peer].rows++;
-        *place = peer;
-    }
+    for (size_t n = 0; n < N; n++) token_destinations(destinations + n * F, ids + n * K, (int)K, (int)F, (int)local);
+    for (size_t i = 0; i < N * F; i++)
+        if (destinations[i] >= 0) ours[destinations[i]].tokens++;
+    for (size_t slot = 0; slot < N * K; slot++) ours[(size_t)ids[slot] / local].rows++;
 }
 
 typedef struct {
@@ -80,13 +88,42 @@ static inline size_t exchange_guests(const Exchange *e, size_t pass) {
     return last.first + last.count;
 }
 
+// The rows that those guests make here.
+static inline size_t exchange_rows(const Exchange *e, size_t pass) {
+    size_t rows = 0;
+    for (size_t from = 0; from < e->group.size; from++)
+        if (tokens_in_pass(e, pass, from, e->group.me))
+            rows += (size_t)e->traffic[from * e->group.size + e->group.me].rows;
+    return rows;
+}
+
+typedef enum { OUTWARD, HOMEWARD } Direction;
+
+// What goes to a peer in one pass, and where its message lands.
+typedef struct {
+    const char *from;
+    char *to;
+    size_t out, in; // bytes
+} Leg;
+
+// Tokens of `bytes` each travel between `sent` on their own rank and `guests` on their experts'.
+static inline Leg exchange_leg(const Exchange *e, size_t pass, size_t peer, Direction direction, void *guests,
+                               void *sent, size_t bytes) {
+    Slice ours = exchange_sent(e, pass, peer), theirs = exchange_received(e, pass, peer);
+    char *home = (char *)sent + ours.first * bytes, *away = (char *)guests + theirs.first * bytes;
+    return direction == OUTWARD ? (Leg){home, away, ours.count * bytes, theirs.count * bytes}
+                                : (Leg){away, home, theirs.count * bytes, ours.count * bytes};
+}
+
 // The bytes that a rank sends for each of its tokens in a training step, if the router chooses evenly at random.
 // Forward, x goes out with K ids and K gates and y comes back; backward, dout goes out and dx comes back with K dgates.
-static inline double exchange_bytes_per_token(const Config *c, size_t ep, bool recompute) {
-    size_t elsewhere = c->experts - c->experts / ep, out = c->dim + 2 * c->top_k, layers = moe_layers(c);
+// A channel takes `channel` bytes, and the others four.
+static inline double exchange_bytes_per_token(const Config *c, size_t ep, bool recompute, size_t channel) {
+    size_t elsewhere = c->experts - c->experts / ep, layers = moe_layers(c);
+    size_t row = c->dim * channel, gates = c->top_k * sizeof(float), out = row + 2 * gates;
     double missed = 1; // the chance that a rank has none of a token's experts
     for (size_t k = 0; k < c->top_k; k++)
         missed *= (double)(elsewhere - min_size(k, elsewhere)) / (double)(c->experts - k);
-    size_t floats = layers * (out + 3 * c->dim + c->top_k) + (recompute && layers ? (layers - 1) * out : 0);
-    return (double)(ep - 1) * (1 - missed) * (double)(floats * sizeof(float));
+    size_t bytes = layers * (out + 3 * row + gates) + (recompute && layers ? (layers - 1) * out : 0);
+    return (double)(ep - 1) * (1 - missed) * (double)bytes;
 }

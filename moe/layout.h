@@ -72,10 +72,10 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
     return s;
 }
 
-// The bytes that a rank sends in a step, to reduce the gradients and gather the weights.
-static inline size_t sharding_bytes(const Sharding *s) {
+// The bytes that a rank sends in a step, to reduce the gradients and to gather weights of `weight` bytes each.
+static inline size_t sharding_bytes(const Sharding *s, size_t weight) {
     size_t elements = 0;
     for (const Bucket *b = s->buckets; b < s->buckets + s->bucket_count; b++)
-        elements += 2 * (b->group.size - 1) * b->shard;
-    return elements * sizeof(float);
+        elements += (b->group.size - 1) * b->shard;
+    return elements * (sizeof(float) + weight);
 }

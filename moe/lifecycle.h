@@ -36,7 +36,6 @@ static Text launch_file(const char *out, uint64_t nonce) { return text("%s/.laun
 // Rank 0 prepares the folder, and the others must see the same one. They find out now, not at the first save.
 static void open_output(Run *run) {
     Options *o = &run->options;
-    barrier(); // any rank may still refuse the run
     if (!world.rank) prepare_output(run);
     size_t length = o->out ? strlen(o->out) : 0;
     o->out = broadcast_array(o->out, &length, 1);
@@ -55,16 +54,17 @@ static void open_output(Run *run) {
 }
 
 // Returns false if there is nothing to do.
-static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
+static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     Options *o = &run->options;
     setvbuf(stdout, NULL, _IOLBF, 0);
-    *run = (Run){.program = argv[0], .seats = ranks_start(), .device = {backend, &run->plan, NULL}};
-    *o = options_parse(argc, argv);
-    check_same_flags(o);
-    if (o->help) print_help();
-    if (o->version) puts("train_moe " VERSION);
+    find_launcher();
+    *run = (Run){options_parse(argc, argv), .program = argv[0], .device.plan = &run->plan};
+    if (o->help && !world.rank) print_help();
+    if (o->version && !world.rank) puts("train_moe " VERSION);
     if (o->help || o->version) return false;
 
+    run->seats = ranks_start(o, &run->card);
+    check_same_flags(o);
     choose_model(run);
     check_same_flags(o); // again, for what they took from files
     if (run->resumed && run->progress.step >= o->steps && !o->dry_run) {
@@ -73,21 +73,21 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
         return false;
     }
     check_layout(o);
-    // Ranks that are only being sized are taken to share this machine.
-    size_t memory = memory_per_rank(run->seats, world.ranks) * world.ranks / o->gpus;
-    plan_memory(run, memory);
+    choose_device(run, cpu);
     if (o->dry_run) {
         print_dry_run(run);
         return false;
     }
-    check_memory(run, memory);
     open_data(run);
-    if (isnan(o->peak_tflops)) o->peak_tflops = measure_total_peak(run->seats) / 1e12 / (double)world.ranks;
+    if (isnan(o->peak_tflops))
+        o->peak_tflops = o->device == DEVICE_CUDA ? sum_real(gpu_peak_tflops(run->card.name)) / (double)world.ranks
+                                                  : measure_total_peak(run->seats) / 1e12 / (double)world.ranks;
     run->log.plan = &run->plan;
     run->log.peak = o->peak_tflops * 1e12 * (double)world.ranks;
-    if (!world.rank && (o->steps || o->out)) check_disk(run, o->out ? o->out : "runs");
+    if (!world.rank && !o->no_save && (o->steps || o->out)) check_disk(run, o->out ? o->out : "runs");
 
-    run->device.model = backend->create(&run->plan);
+    if (o->device == DEVICE_CUDA) start_gpu(run, cpu);
+    run->device.model = run->device.backend->create(&run->plan);
     if (*run->origin.s) checkpoint_load(run->device, run->origin_type, run->origin.s, run->progress.step > 0);
     else initialize_weights(run->device, o->seed);
     run->inputs = allocate(o->micro_batch * o->seq_len, sizeof(int));
@@ -95,6 +95,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *backend) {
     run->load = allocate(moe_layers(&o->model) * o->model.experts, sizeof *run->load);
 
     catch_signals(o->steps > 0);
+    barrier(); // any rank may still refuse the run, or be slow to load its weights
     if (o->steps || o->out) open_output(run);
     print_banner(run);
     run->saved_at = now();
@@ -120,7 +121,7 @@ static void sum_over_ranks(Totals *totals, const Config *c) {
 static bool save_is_overdue(const Run *run) { return on_any_rank(now() - run->saved_at >= SAVE_SECONDS); }
 
 static void save(Run *run) {
-    if (is_saved(run)) return;
+    if (is_saved(run) || run->options.no_save) return;
     run->progress.elapsed = now() - run->log.began;
     log_sync(&run->log);
     checkpoint_save(run->device, &run->options, &run->tokenizer, run->progress, run->mark);
@@ -133,9 +134,11 @@ static void save(Run *run) {
 static int run_finish(Run *run) {
     const Options *o = &run->options;
     bool stopped = run->running && run->progress.step < o->steps;
-    if (stopped) printf("Stopped after step %zu. To go on:\n  %s\n", run->progress.step, resume_command(run).s);
-    else if (run->running && o->steps) print_next_steps(run);
+    if (stopped && !o->no_save)
+        printf("Stopped after step %zu. To go on:\n  %s\n", run->progress.step, resume_command(run).s);
+    else if (run->running && o->steps && !o->no_save) print_next_steps(run);
     if (run->device.model) run->device.backend->destroy(run->device.model);
+    if (run->device.model && o->device == DEVICE_CUDA) cuda_model()->close();
     if (run->log.file) fclose(run->log.file);
     corpus_close(&run->data);
     corpus_close(&run->val_data);

@@ -100,12 +100,11 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
     record_end(log);
 
     log->step_seconds += (r->seconds - log->step_seconds) * (log->step_seconds > 0 ? 0.05 : 1);
-    printf(
-        "step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %.1f%%%s | %s left\n",
-        (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
-        human_count(speed).s, 100 * flops / log->peak,
-        log->plan->layout.ranks > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
-        human_time(log->step_seconds * (double)(steps - progress->step)).s);
+    printf("step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %s%s | %s left\n",
+           (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
+           human_count(speed).s, isnan(log->peak) ? "unknown" : text("%.1f%%", 100 * flops / log->peak).s,
+           log->plan->layout.ranks > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
+           human_time(log->step_seconds * (double)(steps - progress->step)).s);
 }
 
 static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, size_t tokens) {

@@ -1,6 +1,6 @@
 // What a run tells its user: the banner at start, and how to go on at the end.
 #pragma once
-#include "sizing.h"
+#include "device.h"
 
 static void print_model(const Run *run) {
     const Config *c = &run->plan.config;
@@ -30,17 +30,40 @@ static void print_ranks(const Seat *seats, Layout layout, size_t experts) {
         puts("warning     an expert group spans machines, so its tokens cross the network in every layer; lower --ep");
 }
 
+static void print_cpu(const Run *run) {
+    printf("device      cpu: %s, %s, %zu thread%s%s, peak %.0f GFLOP/s\n", cpu_name().s, SIMD_NAME, thread_count(),
+           thread_count() == 1 ? "" : "s", world.ranks > 1 ? " a rank" : "", run->log.peak / 1e9);
+    if (*run->why_not_gpu.s) printf("note        not on a GPU because %s\n", run->why_not_gpu.s);
+    if (*THREADS_NOTE) printf("note        %s\n", THREADS_NOTE);
+}
+
+static void print_gpu(const Run *run) {
+    const Card *card = &run->card;
+    printf("device      cuda: %s, sm_%zu, bf16", card->name, card->arch);
+    if (run->plan.config.experts) printf(", experts by %s", run->plan.gemm == GEMM_CUBLAS ? "cublas" : "mma");
+    if (isnan(run->log.peak)) puts("; for MFU, give --peak-tflops");
+    else printf(", peak %.0f TFLOP/s%s\n", run->options.peak_tflops, world.ranks > 1 ? " a rank" : "");
+    if (world.ranks > 1)
+        printf("SMs         %zu of %zu for NCCL at most, and %zu to compute\n", comm_sms(run), card->sms,
+               card->sms - comm_sms(run));
+    printf("checked     one small step against the CPU model, in %.2f s\n", run->check_seconds);
+    if (*run->why_cublas.s)
+        printf("warning     our grouped GEMM is wrong on this card, so cuBLAS runs the experts, more slowly. Please "
+               "report "
+               "that %s\n",
+               run->why_cublas.s);
+    if (world.ranks == 1 && card->visible > 1 && !given(&run->options, &run->options.gpus))
+        printf("note        this uses one GPU; --gpus %zu uses all\n", card->visible);
+}
+
 static void print_banner(const Run *run) {
     const Options *o = &run->options;
     fputs(run->notes.at, stdout);
     if (run->resumed) print_changes(o, &run->saved);
     print_model(run);
     printf("%-11s %s\n", world.ranks > 1 ? "memory/rank" : "memory", memory_text(&run->memory).s);
-    printf("device      cpu%s: %s, %s, %zu thread%s%s, peak %.0f GFLOP/s\n",
-           o->device == DEVICE_AUTO ? " (this build has no CUDA)" : "", cpu_name().s, SIMD_NAME, thread_count(),
-           thread_count() == 1 ? "" : "s", world.ranks > 1 ? " a rank" : "", run->log.peak / 1e9);
-    if (world.launched) print_ranks(run->seats, run->plan.layout, o->model.experts);
-    if (*THREADS_NOTE) printf("note        %s\n", THREADS_NOTE);
+    (o->device == DEVICE_CUDA ? print_gpu : print_cpu)(run);
+    if (world.launcher || world.forked) print_ranks(run->seats, run->plan.layout, o->model.experts);
     if (o->steps) {
         size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
         printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.sources->path,
@@ -58,7 +81,7 @@ static void print_banner(const Run *run) {
     if (run->assumes_bytes)
         puts(
             "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
-    if (world.launched && o->steps)
+    if (world.launcher && o->steps)
         puts("note        to save and stop, send SIGUSR1 to the launcher; on Ctrl-C it may kill the ranks too soon");
     if (o->out) printf("output      %s\n", o->out);
     putchar('\n');
@@ -75,8 +98,9 @@ static Text shell_word(const char *s) {
 // This program, started as it was this time.
 static Text launch_command(const Run *run) {
     Text program = shell_word(run->program);
-    return world.ranks > 1 ? text("mpirun -np %zu --bind-to none %s --ep %zu", world.ranks, program.s, run->options.ep)
-                           : program;
+    if (world.ranks == 1) return program;
+    return world.forked ? text("%s --gpus %zu --ep %zu", program.s, world.ranks, run->options.ep)
+                        : text("%s %zu %s --ep %zu", world.launcher->command, world.ranks, program.s, run->options.ep);
 }
 
 static Text resume_command(const Run *run) {
@@ -103,8 +127,8 @@ static void print_next_steps(const Run *run) {
     puts("\nTo try next:");
     if (!o->data) printf("  %s --data FILE    # train on your own text\n", program.s);
     if (run->tokenizer.kind == BYTE_TOKENIZER)
-        printf("  %s --init %s --steps 0 --prompt \"%s\"    # sample\n", launch_command(run).s, shell_word(o->out).s,
-               o->data ? "The " : "static ");
+        printf("  %s --init %s --steps 0 --prompt \"%s\"%s    # sample\n", launch_command(run).s, shell_word(o->out).s,
+               o->data ? "The " : "static ", world.on_sockets && !world.forked ? " --out NEW_FOLDER" : "");
     printf("  %s --steps %zu    # train for longer\n", resume_command(run).s, 2 * o->steps);
     printf("  %s --help\n", program.s);
 }

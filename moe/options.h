@@ -1,6 +1,6 @@
 // The command line. Each flag is declared once, for parsing, --help, settings.json and --resume.
 #pragma once
-#include "config.h"
+#include "backend.h"
 #include "json.h"
 
 #define AUTO SIZE_MAX // a count that was left to a rule; for a real number it is NaN
@@ -8,17 +8,18 @@
 typedef enum { CONSTANT, COSINE, WSD } Schedule;
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
 
-enum { MAX_OPTIONS = 64 };
+enum { MAX_OPTIONS = 96 };
 typedef struct {
     Config model;
     char *config, *init, *data, *val_data, *out, *prompt;
-    size_t gpus, ep, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
+    size_t gpus, ep, comm_sms, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
     double aux_loss, z_loss, bias_rate, lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip, peak_tflops,
         temperature;
     Schedule schedule;
     DeviceChoice device;
-    bool resume, no_shuffle, recompute, profile, dry_run, help, version;
+    GemmChoice gemm;
+    bool resume, no_shuffle, no_save, recompute, profile, dry_run, help, version;
     bool given[MAX_OPTIONS]; // by row of the table: was it on this command line?
     bool typed[MAX_OPTIONS]; // or on an earlier one of this run?
 } Options;
@@ -85,15 +86,18 @@ static const Option option_table[] = {
     {"clip",           REAL,   AT(clip),                 "1",     "largest gradient norm; 0 is no clipping", 0, 1e38},
     {"seed",           COUNT,  AT(seed),                 "1",     "for weights, data order and sampling", 0, 9e15},
     {"Machine"},
-    {"device",         CHOICE, AT(device),               "auto",  "where to compute", .once = true, .choices = "auto|cpu|cuda"},
-    {"gpus",           COUNT,  AT(gpus),                 "auto",  "with --dry-run --device cpu, the ranks to size; auto is those running", 1, 1 << 16, .once = true},
+    {"device",         CHOICE, AT(device),               "auto",  "where to compute; auto takes a GPU that can run the model", .once = true, .choices = "auto|cpu|cuda"},
+    {"gpus",           COUNT,  AT(gpus),                 "auto",  "GPUs of this machine to start ranks on, or with --dry-run, all ranks; auto is those running", 1, 1 << 16, .once = true},
     {"ep",             COUNT,  AT(ep),                   "1",     "ranks in each group that shares out the experts", 1, 1 << 14},
+    {"comm-sms",       COUNT,  AT(comm_sms),             "8",     "most SMs of a GPU that NCCL may take; rounded down to a power of two", 1, 1024},
+    {"gemm",           CHOICE, AT(gemm),                 "auto",  "a GPU's kernel for the experts; auto is mma", .choices = "auto|mma|cublas"},
     {"recompute",      SWITCH, AT(recompute),            "false", "redo each layer's forward pass in backward, to save memory"},
-    {"peak-tflops",    REAL,   AT(peak_tflops),          "auto",  "a rank's speed, of which MFU is a fraction; auto measures it", 1e-6, 1e6, .once = true},
+    {"peak-tflops",    REAL,   AT(peak_tflops),          "auto",  "a rank's speed, of which MFU is a fraction; auto measures a CPU and looks up a GPU", 1e-6, 1e6, .once = true},
     {"Output"},
     {"out",            PATH,   AT(out),                  NULL,    "folder for the log and checkpoints; else a new one under runs/", .once = true},
     {"save-every",     COUNT,  AT(save_every),           "auto",  "steps between checkpoints; auto is 30 minutes, 0 only the last step", 0, 1e12},
     {"keep",           COUNT,  AT(keep),                 "2",     "checkpoints to keep; 0 is all", 0, 1e12},
+    {"no-save",        SWITCH, AT(no_save),              "false", "write no checkpoint at all, for benchmarks", .once = true},
     {"eval-every",     COUNT,  AT(eval_every),           "auto",  "steps between evaluations; auto is 200, or more if they are slow; 0 is never", 0, 1e12},
     {"eval-tokens",    COUNT,  AT(eval_tokens),          "10000000", "most tokens in an evaluation; 0 is all", 0, 9e15},
     {"prompt",         STRING, AT(prompt),               NULL,    "text that the sample at the end goes on from; else a new line"},
@@ -184,7 +188,8 @@ static void print_help(void) {
          "  train_moe --data book.txt --out runs/book            the same, on your text\n"
          "  train_moe --out runs/book --resume --steps 2000      train that run for longer\n"
          "  train_moe --init runs/book --steps 0 --prompt \"To \"  sample from it\n"
-         "  mpirun -np 4 --bind-to none train_moe --ep 2         one model over four processes\n"
+         "  train_moe --gpus 8 --ep 8                            one model over eight GPUs\n"
+         "  mpirun -np 4 --bind-to none train_moe --ep 2         or over four processes on CPUs\n"
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
     for (const Option *o = option_table; o < option_table + LENGTH(option_table); o++) {
         static const char *const values[] = {"", " N", " X", " NAME", "", " PATH", " TEXT"};

@@ -9,7 +9,7 @@ typedef struct {
 } Lap;
 
 static struct {
-    bool running;
+    bool running, by_device; // a GPU times its own operations
     Lap laps[48];
     double time;
     size_t flops, sent, sent_in_steps;
@@ -24,14 +24,17 @@ static void profile_run(bool running) {
     profile.flops = gemm_flops;
 }
 
-// Charges `name` with the time since the last lap, what gemm() did in it, and any other FLOPs.
-static void lap_with(const char *name, size_t other_flops) {
-    if (!profile.running) return;
+static void profile_charge(const char *name, double seconds, double flops) {
     Lap *lap = profile.laps;
     while (lap->name && !equal(lap->name, name)) lap++;
     assert(lap + 1 < profile.laps + LENGTH(profile.laps));
-    *lap = (Lap){name, lap->seconds + now() - profile.time,
-                 lap->flops + (double)(gemm_flops - profile.flops + other_flops)};
+    *lap = (Lap){name, lap->seconds + seconds, lap->flops + flops};
+}
+
+// Charges `name` with the time since the last lap, what gemm() did in it, and any other FLOPs.
+static void lap_with(const char *name, size_t other_flops) {
+    if (!profile.running || profile.by_device) return;
+    profile_charge(name, now() - profile.time, (double)(gemm_flops - profile.flops + other_flops));
     profile_run(true);
 }
 

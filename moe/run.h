@@ -13,6 +13,9 @@ typedef struct {
     Plan plan;
     Memory memory;
     Device device;
+    Card card;
+    Text why_not_gpu, why_cublas; // what sent the run to the CPU, or its experts to cuBLAS; or ""
+    double check_seconds;
     Tokenizer tokenizer;
     Progress progress;
     Log log;

@@ -62,9 +62,8 @@ static void sample(Run *run) {
 
     for (size_t i = 0; i < o->sample_tokens && !stop_requested(); i++) {
         if (on_any_rank(fflush(stdout) != 0)) break; // nobody is reading
-        // Rank 0 has the text, and the rest of its group lend their experts.
-        if (world.rank < o->ep)
-            run->device.backend->predict(run->device.model, (Batch){context, NULL, !world.rank, count, 0}, logits);
+        // Rank 0 has the text, and the others lend their experts and their shards.
+        run->device.backend->predict(run->device.model, (Batch){context, NULL, !world.rank, count, 0}, logits);
         // Ids that pad the vocabulary spell nothing.
         token = pick_token(logits, BYTE_VOCAB, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
         broadcast(&token, sizeof token);

@@ -163,19 +163,12 @@ static void training_defaults(Options *o) {
     count_default(&o->decay_steps, o->steps / 5);
 }
 
-// From here on, o->gpus is the number of ranks.
-static void count_ranks(Options *o, size_t running) {
-    if (o->gpus != AUTO && !(o->dry_run && o->device == DEVICE_CPU))
-        die("--gpus: this build has no CUDA model; use `mpirun -np %zu`, or --dry-run --device cpu", o->gpus);
-    count_default(&o->gpus, running);
-}
-
 static void check_layout(const Options *o) {
     size_t ranks = o->gpus;
     if (o->ep > 1 && !o->model.experts) die("--ep %zu has no experts to share out in a dense model; use --ep 1", o->ep);
     if (ranks % o->ep)
         die("--ep %zu does not divide the number of ranks, %zu; lower it, or give a multiple of it to %s", o->ep, ranks,
-            o->dry_run ? "--gpus" : "mpirun -np");
+            o->dry_run ? "--gpus" : "--gpus or mpirun -np");
     if (o->model.experts % o->ep)
         die("--ep %zu does not divide --experts %zu; use --ep %zu, or change the experts", o->ep, o->model.experts,
             gcd(ranks, o->model.experts));
@@ -186,7 +179,7 @@ static void check_layout(const Options *o) {
 
 static void check_training(const Options *o) {
     const Config *c = &o->model;
-    if (o->device == DEVICE_CUDA) die("--device cuda: this build has no CUDA model; use --device cpu");
+
     if (o->bias_rate && !families[c->family].sigmoid)
         die("--family %s has no selection bias for --bias-rate to move; use --family glm4_moe",
             families[c->family].name);

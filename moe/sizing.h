@@ -5,6 +5,7 @@
 static void plan_memory(Run *run, size_t available) {
     Options *o = &run->options;
     Plan *plan = &run->plan;
+    plan_free(plan);
     *plan = (Plan){o->model,
                    list_tensors(&o->model),
                    {o->gpus, world.rank % o->gpus, o->ep},
@@ -12,10 +13,13 @@ static void plan_memory(Run *run, size_t available) {
                    .train = o->steps > 0,
                    .recompute = o->recompute,
                    .aux_loss = o->aux_loss,
-                   .z_loss = o->z_loss};
+                   .z_loss = o->z_loss,
+                   .step_batch = ceil_div(o->batch, o->gpus),
+                   .gemm = o->gemm,
+                   .profile = o->profile};
     plan->sharding = shard_tensors(&plan->tensors, o->model.layers, plan->layout);
     // Slots are counted in ints, and a rank may be sent all the tokens of its group.
-    size_t share = ceil_div(o->batch, o->gpus), most = INT32_MAX / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
+    size_t share = plan->step_batch, most = INT32_MAX / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
     if (!most || (o->micro_batch != AUTO && min_size(o->micro_batch, share) > most))
         die("--micro-batch x --seq-len x --top-k x --ep is over 2^31; lower --micro-batch or --seq-len");
     // Left to us, the batch is halved until it takes half the memory, which leaves room for others and for the data.
@@ -37,14 +41,14 @@ static Text memory_text(const Memory *memory) {
     return t;
 }
 
-static void check_memory(const Run *run, size_t available) {
+// Why the plan does not fit what a device `has`, with the remedy; or "".
+static Text memory_problem(const Run *run, const char *has, size_t available) {
     const Memory *m = &run->memory;
     bool batch_is_to_blame = m->total - m->bytes[FOR_ACTIVATIONS] - m->bytes[FOR_SCRATCH] < available;
-    if (m->total > available)
-        die("%s has %s of memory, and needs %s; %s", world.ranks > 1 ? "a rank" : "this machine",
-            human_bytes((double)available).s, memory_text(m).s,
-            batch_is_to_blame ? "lower --micro-batch or --seq-len, or add --recompute"
-                              : "use a smaller model, or more machines and a larger --ep; --dry-run will size it");
+    if (m->total <= available) return text("%s", "");
+    return text("%s, and needs %s; %s", has, memory_text(m).s,
+                batch_is_to_blame ? "lower --micro-batch or --seq-len, or add --recompute"
+                                  : "use a smaller model, or more ranks and a larger --ep, which --dry-run will size");
 }
 
 // A new checkpoint is whole before an old one goes, so there may be one more than --keep.
@@ -52,7 +56,7 @@ static void check_disk(const Run *run, const char *out) {
     const Options *o = &run->options;
     size_t steps = o->steps - run->progress.step, saves = 1;
     double seconds = (double)steps * (double)(o->batch * o->seq_len) * (double)flops_per_token(&o->model, o->seq_len) /
-                     run->log.peak;
+                     (isnan(run->log.peak) ? 1e14 : run->log.peak);
     if (o->save_every == AUTO) saves += (size_t)fmin(seconds / SAVE_SECONDS, (double)steps);
     else if (o->save_every && steps) saves = ceil_div(o->steps, o->save_every) - run->progress.step / o->save_every;
     Steps present = list_checkpoints(out, "");
@@ -66,10 +70,12 @@ static void check_disk(const Run *run, const char *out) {
 
 static void print_dry_run(const Run *run) {
     const Plan *plan = &run->plan;
+    const bool on_gpu = run->options.device == DEVICE_CUDA;
     JsonWriter w = {stdout, 0};
     json_put_count(&w, "params", plan->tensors.params);
     json_put_count(&w, "active_params", plan->tensors.active_params);
     json_put_count(&w, "flops_per_token", flops_per_token(&plan->config, plan->seq_len));
+    json_put_string(&w, "device", on_gpu ? "cuda" : "cpu");
     json_put_count(&w, "ranks", plan->layout.ranks);
     json_put_count(&w, "ep", plan->layout.ep);
     json_put_count(&w, "micro_batch", plan->micro_batch);
@@ -79,8 +85,9 @@ static void print_dry_run(const Run *run) {
     json_put_count(&w, "checkpoint_bytes", checkpoint_size(plan));
     const Options *o = &run->options;
     double tokens = (double)(o->batch * o->seq_len) / (double)o->gpus;
-    size_t zero = plan->train ? sharding_bytes(&plan->sharding) : 0;
-    size_t experts = plan->train ? (size_t)round(tokens * exchange_bytes_per_token(&o->model, o->ep, o->recompute)) : 0;
+    size_t value = on_gpu ? 2 : 4, zero = plan->train ? sharding_bytes(&plan->sharding, value) : 0; // bytes
+    size_t experts =
+        plan->train ? (size_t)round(tokens * exchange_bytes_per_token(&o->model, o->ep, o->recompute, value)) : 0;
     json_put_count(&w, "exchanged_bytes_per_step", zero + experts);
     json_put_count(&w, "all_to_all_bytes_per_step", experts);
     json_end(&w);

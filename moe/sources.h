@@ -83,7 +83,7 @@ static bool holds_run(const char *out) {
 static void choose_model(Run *run) {
     Options *o = &run->options;
     FILE *notes = print_into(&run->notes);
-    count_ranks(o, world.ranks);
+    count_default(&o->gpus, world.ranks); // from here on, it is the number of ranks
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
     if (o->out &&
         (exists(text("%s/model.safetensors", o->out).s) || exists(text("%s/model.safetensors.index.json", o->out).s)))

@@ -8,6 +8,7 @@ typedef enum {
     MATRIX,     // starts random, and decays
     EMBEDDING,  // a matrix that starts at variance 1, unless it is the head too
     PROJECTION, // a matrix that writes to the residual stream, so it starts smaller in a deeper model
+    ROUTER,     // a matrix that stays in fp32 on a GPU, as the vectors do
     GAIN,       // a vector that starts at 1 and does not decay
     BIAS,       // a vector that starts at 0 and has no gradient
 } Role;
@@ -29,7 +30,7 @@ typedef enum {
     X(mlp_up,      PER_LAYER,  mlp,        MATRIX,     C,     {"mlp.*gate_proj.weight", M},                       \
                                                               {"mlp.*up_proj.weight", M})                         \
     X(mlp_down,    PER_LAYER,  mlp,        PROJECTION, M,     {"mlp.*down_proj.weight", C})                       \
-    X(router,      PER_LAYER,  moe,        MATRIX,     C,     {"mlp.gate.weight", E})                             \
+    X(router,      PER_LAYER,  moe,        ROUTER,     C,     {"mlp.gate.weight", E})                             \
     X(router_bias, PER_LAYER,  biased,     BIAS,       1,     {"mlp.gate.e_score_correction_bias", E})            \
     X(expert_up,   PER_EXPERT, moe,        MATRIX,     C,     {"mlp.*gate_proj.weight", H},                       \
                                                               {"mlp.*up_proj.weight", H})                         \
@@ -66,7 +67,7 @@ typedef struct {
 } Tensors;
 
 #define AS_TENSOR(name, place, present, role, cols, ...) \
-    {#name, offsetof(Weights, name), place, present, role, cols, {__VA_ARGS__}, layer, 0, 0, 0},
+    {#name, offsetof(Weights, name), place, (bool)(present), role, cols, {__VA_ARGS__}, layer, 0, 0, 0},
 
 static inline Tensors list_tensors(const Config *c) {
     size_t V = c->vocab, C = c->dim, Q = q_width(c), KV = kv_width(c), E = c->experts, H = c->expert_dim;
@@ -92,6 +93,7 @@ static inline Tensors list_tensors(const Config *c) {
 }
 
 static inline bool is_matrix(const Tensor *t) { return t->role != GAIN && t->role != BIAS; }
+static inline bool stays_fp32(const Tensor *t) { return t->role == ROUTER || !is_matrix(t); }
 static inline float **tensor_in(Weights *weights, const Tensor *t) { return (float **)((char *)weights + t->field); }
 
 // Fresh values for `count` elements from `first`. They depend on the seed, the tensor and the element alone.

@@ -7,8 +7,12 @@
 //   the libraries  api_runtime.h, api_launch.h, api_cublas.h, api_nccl.h over communicator.h and mail.h
 #include "api_cublas.h"
 #include "api_launch.h"
-#include "api_nccl.h"
 #include "api_runtime.h"
+#ifdef WITH_NCCL
+#include "api_nccl.h"
+#else
+static void close_inbox(void) {}
+#endif
 
 // Every other function of the real libraries is a weak symbol that calls this; see stubs.sh.
 void gpusim_unimplemented(const char *name) { stop("%s is not implemented; add it to dev/gpusim", name); }

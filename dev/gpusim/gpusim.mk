@@ -1,25 +1,23 @@
-# make gpusim        the CUDA simulator, which needs the CUDA toolkit's and NCCL's headers and libraries
+# make gpusim        the CUDA simulator, which needs the CUDA toolkit, and to simulate NCCL, that too
 # make test-gpusim   its tests, which also need nvcc, OpenBLAS, pytest, and CUTLASS=its/include/folder
 
-NVCC ?= nvcc
-CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC) 2> /dev/null)))..)
 SIM := build/gpusim
 SIM_SOURCES := $(wildcard dev/gpusim/*.[ch])
-SIM_LANGUAGE = -std=c11 -D_GNU_SOURCE -isystem $(CUDA_HOME)/include -fopenmp-simd
+SIM_LANGUAGE = -std=c11 -D_GNU_SOURCE $(CUDA_INCLUDE) $(filter -I%,$(NCCL_FLAGS)) -fopenmp-simd
 SIM_TESTS := $(wildcard dev/gpusim/tests/*.cu)
 
 .PHONY: gpusim test-gpusim
 gpusim: $(SIM)/libgpusim.so
 
 $(SIM)/stubs.o: dev/gpusim/stubs.sh
-	@test -e $(CUDA_HOME)/include/cuda_runtime_api.h || { echo "gpusim needs the CUDA toolkit; set CUDA_HOME"; exit 1; }
+	@test -n '$(CUDA_FLAGS)' || { echo "gpusim needs the CUDA toolkit; put nvcc on PATH, or set CUDA_HOME"; exit 1; }
 	@mkdir -p $(SIM)
-	CC='$(CC)' dev/gpusim/stubs.sh $(CUDA_HOME)/lib64 $(SIM)
+	CC='$(CC)' dev/gpusim/stubs.sh $(SIM) $(patsubst -L%,%,$(filter -L%,$(NCCL_FLAGS) $(CUDA_FLAGS)))
 	$(CC) -fPIC -c $(SIM)/stubs.c -o $@
 
 # Kernels choose their rounding mode, and nothing may fuse what they keep apart.
 $(SIM)/libgpusim.so: $(SIM_SOURCES) moe/base.h moe/files.h $(SIM)/stubs.o
-	$(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) -fPIC -shared \
+	$(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) $(if $(NCCL_FLAGS),-DWITH_NCCL) -fPIC -shared \
 	    dev/gpusim/gpusim.c $(SIM)/stubs.o -Wl,--version-script=$(SIM)/versions,-Bsymbolic -o $@ -pthread -ldl -lm
 
 $(SIM)/tests/%: dev/gpusim/tests/%.cu dev/gpusim/tests/common.cuh

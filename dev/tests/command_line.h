@@ -26,7 +26,7 @@ TEST(bad_flags) {
         {"--family gpt", "qwen3_moe|glm4_moe"},
         {"--recompute=maybe", "true"},
         {"--out ''", "--out"},
-        {"--device cuda", "--device cpu"},
+        {"--device cuda --head-dim 6", "--device cpu"},
         {"--top-k 9", "--top-k 9|--experts 8"},
         {"--top-k 0", "--experts 0"},
         {"--heads 3", "--head-dim"},
@@ -159,4 +159,11 @@ TEST(learns_and_samples) {
     CHECK(equal(hot, TRAIN("%s --temperature 9", sampling).out) &&
           !equal(hot, TRAIN("%s --temperature 9 --seed 2", sampling).out));
     CHECK(!exists("runs"));
+}
+
+TEST(no_save) {
+    CHECK(!strstr(TRAIN(TINY "--no-save --save-every 1 --out run").out, "--resume"));
+    CHECK(records("run", "loss").count == 3 && !exists("run/step-000003") && !exists("run/latest"));
+    TRAIN("--out run --resume");
+    CHECK(exists("run/step-000003"));
 }

@@ -196,7 +196,7 @@ static Result succeed(const char *command) {
 }
 
 // Flags that keep a run short. Those of a test come later, and win.
-#define QUICK "--peak-tflops 1 --sample-tokens 0 "
+#define QUICK "--device cpu --peak-tflops 1 --sample-tokens 0 "
 #define TINY \
     "--layers 2 --dim 16 --heads 2 --experts 4 --expert-dim 8 --seq-len 8 --batch 4 --steps 3 --eval-tokens 40 "
 
@@ -235,6 +235,31 @@ static bool run_test(const Test *test) {
     return status == 0;
 }
 
+typedef enum { NO_GPU, SIMULATED_GPU, REAL_GPU } GpuKind;
+
+// Says where the CUDA tests run. A child looks, since CUDA does not survive the forks to come.
+static GpuKind find_gpu(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        Card card = cuda_model() ? cuda_model()->find(0) : (Card){.problem = "this build has no CUDA"};
+        GpuKind kind = *card.problem ? NO_GPU : starts_with(card.name, "gpusim") ? SIMULATED_GPU : REAL_GPU;
+        if (kind == NO_GPU) printf("CUDA is not tested, because %s.\n", card.problem);
+        else if (kind == REAL_GPU) printf("CUDA is tested on a real GPU: %s.\n", card.name);
+        else printf("CUDA is tested under the simulator, as sm_%zu, and on no real GPU.\n", card.arch);
+        _exit((int)kind);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) <= REAL_GPU);
+    return (GpuKind)WEXITSTATUS(status);
+}
+
+// Unasked, the simulator runs one short case.
+static bool is_wanted(const Test *t, const char *asked, GpuKind gpu) {
+    bool on_gpu = starts_with(t->name, "cuda_");
+    if (asked) return equal(t->name, asked) || (on_gpu && equal(asked, "cuda"));
+    return !on_gpu || gpu == REAL_GPU || (gpu == SIMULATED_GPU && equal(t->name, "cuda_short"));
+}
+
 static int run_tests(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     Text self = absolute_path(argv[0]);
@@ -243,10 +268,11 @@ static int run_tests(int argc, char **argv) {
     fixtures = absolute_path(environment("FIXTURES", "dev/fixtures"));
 
     size_t passed = 0, failed = 0;
+    GpuKind gpu = argc == 1 || starts_with(argv[1], "cuda") ? find_gpu() : NO_GPU;
     for (int a = argc > 1; a < argc; a++) {
         size_t before = passed + failed;
         for (const Test *t = tests; t < tests + test_count; t++)
-            if (a == 0 || equal(t->name, argv[a])) ++*(run_test(t) ? &passed : &failed);
+            if (is_wanted(t, a ? argv[a] : NULL, gpu)) ++*(run_test(t) ? &passed : &failed);
         if (passed + failed > before) continue;
         fprintf(stderr, "There is no test \"%s\". The tests are:\n", argv[a]);
         for (const Test *t = tests; t < tests + test_count; t++) fprintf(stderr, "  %s\n", t->name);

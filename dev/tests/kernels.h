@@ -88,7 +88,7 @@ static void witness(const void *context, size_t row, size_t rows, size_t col, si
         }
 }
 
-static const int *random_rows(size_t count, size_t below) {
+static int *random_rows(size_t count, size_t below) {
     int *rows = take(count, sizeof *rows);
     for (size_t i = 0; i < count; i++) rows[i] = (int)random_between(0, below - 1);
     return rows;
@@ -405,7 +405,7 @@ TEST(adamw) {
                 want[i] -= 0.1 * want_m[i] / (1 - pow(0.8, (double)step)) /
                            (sqrt(want_v[i] / (1 - pow(0.9, (double)step))) + 0.01);
             }
-            adamw(w, g, m, v, n, (Update){step, 0.1, 0.8, 0.9, 0.01, 0.3, 0.5}, trial % 2);
+            adamw(w, g, m, v, n, adam_rates((Update){step, 0.1, 0.8, 0.9, 0.01, 0.3, 0.5}, trial % 2));
             CHECK(dot(g, g, n) == 0);
         }
         check_close("weights", w, want, n, 1e-6);

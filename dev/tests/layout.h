@@ -127,3 +127,21 @@ TEST(ranks_that_mpi_does_not_see) {
     check_refusal(shell(text("%s WORLD_SIZE=2 RANK=0 %s", local, COMMAND(TINY)).s), "under torchrun", remedy);
     CHECK(!exists("runs"));
 }
+
+TEST(gpu_peaks) {
+    static const struct {
+        const char *name;
+        double tflops;
+    } cards[] = {{"NVIDIA H100 80GB HBM3", 989},
+                 {"NVIDIA H100 PCIe", 756},
+                 {"NVIDIA A100-SXM4-80GB", 312},
+                 {"NVIDIA A10", 125},
+                 {"NVIDIA A10G", 70},
+                 {"NVIDIA L4", 121},
+                 {"NVIDIA L40S", 362},
+                 {"NVIDIA GeForce RTX 4090", 165.2}};
+    static const char *const unknown[] = {"NVIDIA RTX A1000", "NVIDIA RTX A4000", "NVIDIA GeForce RTX 4090 Laptop GPU",
+                                          "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "gpusim sm_80 (simulated)"};
+    for (size_t i = 0; i < LENGTH(cards); i++) CHECK(gpu_peak_tflops(cards[i].name) == cards[i].tflops);
+    for (size_t i = 0; i < LENGTH(unknown); i++) CHECK(isnan(gpu_peak_tflops(unknown[i])));
+}

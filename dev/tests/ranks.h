@@ -1,6 +1,6 @@
 // Real ranks, under Open MPI's mpirun, against one process.
 #pragma once
-#include "harness.h"
+#include "models.h"
 
 // Everything stays on this machine's loopback, and a hang is a failure. Open MPI itself leaks.
 #define MPIRUN                                                                                                      \
@@ -22,16 +22,6 @@ static void check_one_message(const char *command, const char *phrases) {
 // ---------------------------------------------------------------------------------------------------------------------
 // The same gradients and weights in every layout
 
-static void save_model(const Run *run, const char *folder) {
-    Bytes printed;
-    JsonWriter checksums = {print_into(&printed), 0};
-    make_folders(text("%s/trainer", folder).s);
-    write_state(run->device, WEIGHTS, folder, state_files[WEIGHTS], &checksums);
-    write_descriptions(&checksums, folder, &run->plan, &run->options, &run->tokenizer, run->progress, run->mark);
-    fclose(checksums.f);
-    free(printed.at);
-}
-
 // Makes every router avoid the experts from `allowed` on, through a channel that is large in every token.
 static void steer_routers(Run *run, size_t allowed) {
     size_t C = run->plan.config.dim;
@@ -44,22 +34,6 @@ static void steer_routers(Run *run, size_t allowed) {
             if (equal(t->name, "router") && i % C == 0) w[i] = i / C < allowed ? 0.1f : -2;
         }
     }
-}
-
-// The least by which a token's last choice beat the next, in the latest forward pass.
-static float routing_margin(const Run *run) {
-    const Config *c = &run->plan.config;
-    float margin = INFINITY, scores[12];
-    int ids[12];
-    for (const Layer *l = model_of(run)->layers + c->dense_layers; l < model_of(run)->layers + c->layers; l++)
-        for (size_t n = 0; n < run->options.batch * run->options.seq_len; n++) {
-            const float *z = l->routing.logits + n * c->experts;
-            for (size_t e = 0; e < c->experts; e++)
-                scores[e] = l->w.router_bias ? sigmoid(z[e]) + l->w.router_bias[e] : z[e];
-            top_k(ids, scores, c->experts, c->top_k + 1);
-            margin = fminf(margin, scores[ids[c->top_k - 1]] - scores[ids[c->top_k]]);
-        }
-    return margin;
 }
 
 // A large epsilon keeps Adam from magnifying rounding, and from hiding a wrong scale.
@@ -307,7 +281,7 @@ TEST(signal_to_one_rank_saves_all) {
     pid_t launcher;
     kill(start_endless(&launcher, ""), SIGTERM);
     Result r = finish_shell(launcher);
-    CHECK(r.status == 75 && strstr(r.out, "mpirun -np 2") &&
+    CHECK(r.status == 75 && strstr(r.out, "mpirun --bind-to none -np 2") &&
           is_folder(checkpoint_path("run", records("run", "loss").count).s));
     check_resumes_exactly();
 }

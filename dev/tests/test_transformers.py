@@ -35,7 +35,7 @@ MODELS = {
 
 
 def train_moe(flags, launch=""):
-    command = [*launch.split(), ROOT / "train_moe", "--peak-tflops", "1", *flags.split()]
+    command = [*launch.split(), ROOT / "train_moe", "--device", "cpu", "--peak-tflops", "1", *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout

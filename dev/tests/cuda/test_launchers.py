@@ -1,0 +1,130 @@
+"""GPU ranks under each launcher, and ranks that are stale, late, missing, dead or only slow. All stay on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from simulated import TINY, TRAINER, check_refused, finish, messages, run, start, succeeded, train
+
+JOB = f"{TRAINER} {TINY} --ep 2 --out run"
+MPIRUN = "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo"
+
+
+def slurm_task(rank, ranks, folder, flags="", **env):
+    slurm = {"STEP_NUM_TASKS": ranks, "STEP_TASKS_PER_NODE": ranks, "PROCID": rank, "LOCALID": rank, "JOB_ID": 7}
+    return start(f"{JOB} {flags}", folder, **{f"SLURM_{key}": value for key, value in slurm.items()}, **env)
+
+
+def weights(folder):
+    return (folder / "run/latest/model.safetensors").read_bytes()
+
+
+def wait_until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.01)
+    pytest.fail("it never happened")
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expected")
+    succeeded(run(f"{JOB} --gpus 2", folder))
+    return weights(folder)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        f"{MPIRUN} -np 2",
+        f"{sys.executable} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --no-python --nproc-per-node 2",
+    ],
+    ids=["mpirun", "torchrun"],
+)
+def test_launcher(tmp_path, expected, launcher):
+    assert "2 on 1 machine" in succeeded(run(f"{launcher} {JOB}", tmp_path))
+    assert weights(tmp_path) == expected and not list(tmp_path.glob("run/.*"))
+
+
+def test_one_visible_gpu_for_each_task_and_a_late_rank_0_after_a_stale_one(tmp_path, expected):
+    stale = slurm_task(0, 2, tmp_path)
+    wait_until(lambda: [p for p in tmp_path.glob("run/.rank-0-*") if p.suffix != ".partial"])
+    stale.kill()
+    finish(stale)
+    second = slurm_task(1, 2, tmp_path, CUDA_VISIBLE_DEVICES=3)
+    time.sleep(0.5)
+    succeeded(finish(slurm_task(0, 2, tmp_path, CUDA_VISIBLE_DEVICES=2)))
+    assert succeeded(finish(second)) == "" and weights(tmp_path) == expected
+
+
+def check_one_message(tasks, *phrases):
+    results = [finish(task) for task in tasks]
+    assert [result.returncode for result in results] == [1] * len(results)
+    assert len(messages(*results)) == 1 and all(phrase in messages(*results)[0] for phrase in phrases), results
+
+
+def test_launches_that_are_refused(tmp_path):
+    check_one_message([slurm_task(r, 2, tmp_path, GPUSIM_GPUS=1) for r in range(2)], "ranks 0 and 1 have the same GPU")
+    check_one_message([slurm_task(r, 4, tmp_path, f"--seed {r // 3}") for r in range(4)], "rank 3", "--seed")
+    check_one_message([slurm_task(r, 2, tmp_path, GPUSIM_ARCH=80 - 5 * r) for r in range(2)], "rank 1", "sm_75")
+    check_refused(finish(slurm_task(0, 2, tmp_path, "--gpus 4")), "--gpus is 4", "2 ranks")
+    check_refused(train("", tmp_path, WORLD_SIZE=2, RANK=0), "--out")
+    check_refused(train("", tmp_path, WORLD_SIZE=2, RANK=2), "RANK is 2")
+    assert not list(tmp_path.glob("run/*"))
+
+
+def test_missing_rank(tmp_path):
+    check_one_message(
+        [slurm_task(r, 4, tmp_path, TRAIN_MOE_TIMEOUT=2) for r in range(3)], "rank 3 of 4 has not joined in 2 s"
+    )
+    check_one_message([slurm_task(1, 2, tmp_path, TRAIN_MOE_TIMEOUT=1)], "rank 0 has not appeared")
+
+
+# The 1st call is in the check at start, and the 120th in training.
+@pytest.mark.parametrize("victim", ["1:1", "3:120"])
+def test_dead_rank(tmp_path, victim):
+    result = run(f"{JOB} --gpus 4 --steps 100", tmp_path, GPUSIM_KILL=victim)
+    check_refused(result, f"rank {victim[0]} is gone", "--resume")
+
+
+def start_endless(folder, **env):
+    """Returns the process, and that of rank 1, once a step is in the log."""
+    process = start(f"{JOB} --gpus 2 --steps 100000", folder, **env)
+    wait_until(lambda: (folder / "run/log.jsonl").exists() and (folder / "run/log.jsonl").stat().st_size)
+    found = subprocess.run(["ps", "-o", "pid=", "--ppid", str(process.pid)], capture_output=True, check=True)
+    return process, int(found.stdout)
+
+
+def test_dead_rank_0_leaves_no_orphan(tmp_path):
+    process, _ = start_endless(tmp_path)
+    process.kill()
+    assert "rank 0 is gone" in finish(process).stderr  # which ends only when rank 1 has closed it too
+
+
+def test_frozen_rank(tmp_path):
+    process, rank = start_endless(tmp_path, TRAIN_MOE_TIMEOUT=4)
+    os.kill(rank, signal.SIGSTOP)
+    check_refused(finish(process), "TRAIN_MOE_TIMEOUT")
+    assert not Path(f"/proc/{rank}").exists()
+
+
+def test_signal_saves_all_ranks(tmp_path):
+    process, rank = start_endless(tmp_path)
+    os.kill(rank, signal.SIGTERM)
+    result = finish(process)
+    assert result.returncode == 75 and "--gpus 2 --ep 2 --out run --resume" in result.stdout and weights(tmp_path)
+
+
+def test_slow_save_is_not_a_dead_rank(tmp_path, expected):
+    slow = "#include <unistd.h>\nint fsync(int fd) { static int calls; return calls++ ? 0 : (int)sleep(8); }\n"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "slow.so"], input=slow.encode(), check=True)
+    tasks = [
+        slurm_task(r, 2, tmp_path, "--save-every 1", TRAIN_MOE_TIMEOUT=4, LD_PRELOAD=r * f"{tmp_path}/slow.so")
+        for r in range(2)
+    ]
+    assert [finish(task).returncode for task in tasks] == [0, 0] and weights(tmp_path) == expected

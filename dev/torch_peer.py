@@ -1,0 +1,72 @@
+"""Times training steps of transformers' Qwen3-MoE, in the shape that train_moe's flags give, and prints one JSON object.
+
+A step is everything: forward, backward, clipping and fused AdamW, on fp32 weights. A GPU computes under bf16 autocast.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers
+
+SIZES = "layers dim heads kv-heads head-dim vocab seq-len batch micro-batch experts top-k expert-dim dense-dim steps"
+
+
+def build_model(a: argparse.Namespace) -> Any:
+    shape: dict[str, Any] = {
+        "num_hidden_layers": a.layers,
+        "hidden_size": a.dim,
+        "num_attention_heads": a.heads,
+        "num_key_value_heads": a.kv_heads,
+        "head_dim": a.head_dim,
+        "vocab_size": a.vocab,
+        "use_cache": False,
+    }
+    if a.experts:
+        shape |= {"num_experts": a.experts, "num_experts_per_tok": a.top_k, "moe_intermediate_size": a.expert_dim}
+        shape |= {"norm_topk_prob": True, "output_router_logits": True}
+    else:
+        shape |= {"intermediate_size": a.dense_dim}
+    config = transformers.AutoConfig.for_model("qwen3_moe" if a.experts else "qwen3", **shape)
+    grouped = a.experts and int(transformers.__version__.split(".")[0]) >= 5
+    factory: Any = transformers.AutoModelForCausalLM
+    with torch.device(a.device):
+        return factory.from_config(config, **({"experts_implementation": "grouped_mm"} if grouped else {})).train()
+
+
+def time_steps(a: argparse.Namespace) -> list[float]:
+    model = build_model(a)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    seconds = []
+    for _ in range(a.steps):
+        start = time.perf_counter()
+        for tokens in torch.randint(a.vocab, (a.batch, a.seq_len), device=a.device).split(a.micro_batch or a.batch):
+            with torch.autocast(a.device, torch.bfloat16, enabled=a.device == "cuda"):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            (loss * len(tokens) / a.batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        if a.device == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for size in SIZES.split():
+        parser.add_argument(f"--{size}", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    a = parser.parse_args()
+    torch.manual_seed(1)
+    seconds = statistics.median(time_steps(a)[1:])
+    versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
+    print(json.dumps({"ms": 1e3 * seconds, "tokens_per_s": a.batch * a.seq_len / seconds, "versions": versions}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+// The card: finding and opening it, its two streams, launches, waits, and the time that operations take.
+#pragma once
+#include "../gpu.h"
+#include <cublas_v2.h>
+#include <sched.h>
+#include <vector>
+
+static struct {
+    Card card;
+    Host host;
+    int index;
+    cudaStream_t compute, comm;   // every kernel of ours, and every NCCL call
+    cudaEvent_t handover, packed; // from one stream to the other: at once, and after a wait by the host
+    cublasHandle_t blas;
+    void *workspace;           // cuBLAS's
+    void (*check_peers)(void); // with several ranks, dies if NCCL has met an error
+} gpu;
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Errors
+
+#define CUDA(call) check_cuda(call, __FILE__, __LINE__)
+
+static void check_cuda(cudaError_t error, const char *file, int line) {
+    if (error)
+        die("CUDA failed at %s:%d: %s; if nvidia-smi shows a healthy card, please report this. --gemm cublas or "
+            "--device cpu may get round it",
+            file, line, cudaGetErrorString(error));
+}
+
+static void check_cuda(cublasStatus_t status, const char *file, int line) {
+    if (status)
+        die("cuBLAS failed at %s:%d: %s; if the card's memory is nearly full, lower --micro-batch", file, line,
+            cublasGetStatusString(status));
+}
+
+PRINTF_LIKE(1) static Card unusable(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    vsnprintf(gpu.card.problem, sizeof gpu.card.problem, format, args);
+    va_end(args);
+    return gpu.card;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Finding and opening
+
+// A launcher shows a rank either all of its machine's cards or only its own.
+static Card card_find(size_t local_rank) {
+    int driver = 0, count = 0;
+    gpu.card = {};
+    cudaDriverGetVersion(&driver);
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (!driver) return unusable("there is no NVIDIA driver; install one, or give a container its GPUs");
+    if (error == cudaErrorInsufficientDriver)
+        return unusable(
+            "the NVIDIA driver is for CUDA %d, and this build for CUDA %d; update the driver, or make again "
+            "with an older toolkit",
+            driver / 1000, CUDART_VERSION / 1000);
+    if (error == cudaErrorNoDevice || (!error && !count))
+        return unusable("no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+
+    cudaDeviceProp p;
+    if (!error) error = cudaGetDeviceProperties(&p, gpu.index = (int)(local_rank % count));
+    if (error) return unusable("CUDA cannot start: %s; check nvidia-smi", cudaGetErrorString(error));
+    Card &card = gpu.card;
+    snprintf(card.name, sizeof card.name, "%s", p.name);
+    for (char byte : p.uuid.bytes) card.id = random_bits(card.id, (unsigned char)byte);
+    card.visible = count, card.arch = 10 * p.major + p.minor, card.sms = p.multiProcessorCount;
+    card.shared = p.sharedMemPerBlockOptin, card.memory = card.free = p.totalGlobalMem;
+    if (card.arch < 80)
+        return unusable("%s (sm_%zu) has no bf16 tensor cores; the kernels need sm_80 or later, such as an A100, L4 or "
+                        "RTX 30",
+                        card.name, card.arch);
+    return card;
+}
+
+static __global__ void probe_kernel() {}
+
+static Card card_open(Host host) {
+    const size_t workspace = 32 << 20; // what cuBLAS advises for Hopper, and more than older cards ask
+    gpu.host = host, on_die = host.die;
+    cudaFuncAttributes attributes;
+    cudaError_t error = cudaSetDevice(gpu.index);
+    if (!error) error = cudaFuncGetAttributes(&attributes, probe_kernel);
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+        error == cudaErrorUnsupportedPtxVersion)
+        return unusable("this build has no code that %s can run; make again on this machine, or with CUDA_ARCHS=%zu",
+                        gpu.card.name, gpu.card.arch);
+    if (!error) error = cudaMalloc(&gpu.workspace, workspace);
+    if (error || cublasCreate(&gpu.blas))
+        return unusable("%s cannot be opened: %s; see in nvidia-smi what else is using it", gpu.card.name,
+                        error ? cudaGetErrorString(error) : "cuBLAS cannot start");
+
+    int lowest, highest; // NCCL's blocks must not queue behind ours, since other ranks wait for them
+    CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+    CUDA(cudaStreamCreateWithPriority(&gpu.compute, cudaStreamNonBlocking, lowest));
+    CUDA(cudaStreamCreateWithPriority(&gpu.comm, cudaStreamNonBlocking, highest));
+    for (cudaEvent_t *event : {&gpu.handover, &gpu.packed})
+        CUDA(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    CUDA(cublasSetStream(gpu.blas, gpu.compute));
+    CUDA(cublasSetWorkspace(gpu.blas, gpu.workspace, workspace)); // after the stream, which would discard it
+    CUDA(cublasSetMathMode(gpu.blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    size_t total;
+    CUDA(cudaMemGetInfo(&gpu.card.free, &total));
+    return gpu.card;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Work
+
+// On the compute stream. An empty grid is no work.
+template <class... Parameters, class... Arguments>
+static void launch_with_shared(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared,
+                               Arguments... arguments) {
+    if (!grid.x || !grid.y) return;
+    if (shared) CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared));
+    kernel<<<grid, block, shared, gpu.compute>>>(static_cast<Parameters>(arguments)...);
+    CUDA(cudaGetLastError());
+}
+
+template <class Kernel, class... Arguments>
+static void launch(Kernel *kernel, dim3 grid, dim3 block, Arguments... arguments) {
+    launch_with_shared(kernel, grid, block, 0, arguments...);
+}
+
+template <class T> static void copy(T *to, const T *from, size_t count, cudaStream_t stream = gpu.compute) {
+    if (count) CUDA(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, stream));
+}
+
+template <class T> static void zero(T *at, size_t count) {
+    if (count) CUDA(cudaMemsetAsync(at, 0, count * sizeof(T), gpu.compute));
+}
+
+// What `later` is given from now on follows what `earlier` has been given so far.
+static void follow(cudaStream_t later, cudaStream_t earlier) {
+    CUDA(cudaEventRecord(gpu.handover, earlier));
+    CUDA(cudaStreamWaitEvent(later, gpu.handover));
+}
+
+// It polls, since a blocked host would notice neither a failed network nor a kernel that never ends.
+static void host_wait(cudaStream_t stream) {
+    cudaError_t state;
+    for (double waited = 0, last = now(); (state = cudaStreamQuery(stream)) == cudaErrorNotReady; sched_yield()) {
+        if (gpu.check_peers) gpu.check_peers();
+        waited += fmin(now() - last, 1), last = now(); // a suspended job is not a stalled one
+        if (waited > gpu.host.time_limit)
+            die("the GPU has not finished its work in %.0f s; see nvidia-smi%s, or raise TRAIN_MOE_TIMEOUT", waited,
+                gpu.check_peers ? " and NCCL_DEBUG=WARN" : "");
+    }
+    CUDA(state);
+    cudaGetLastError(); // which may hold "not ready"
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Time, by events in the compute stream, which are read after the host has waited for its own reasons
+
+struct Mark {
+    cudaEvent_t event;
+    const char *name; // what took the time since the mark before, if that counts
+    double flops;
+    bool exposed; // the card spent it waiting for other ranks
+};
+
+static struct {
+    bool training, profile, waiting;
+    double flops; // since the last mark
+    std::vector<Mark> marks;
+    size_t used;
+} timing;
+
+static void mark(const char *name, bool exposed) {
+    if (timing.used == timing.marks.size()) CUDA(cudaEventCreate(&timing.marks.emplace_back().event));
+    Mark &m = timing.marks[timing.used++];
+    m = {m.event, name, timing.flops, exposed};
+    timing.flops = 0;
+    CUDA(cudaEventRecord(m.event, gpu.compute));
+}
+
+// For --profile: charges `name` with the time since the last lap, the matmuls in it, and any other FLOPs.
+static void lap(const char *name, size_t other_flops = 0) {
+    timing.flops += (double)other_flops;
+    if (timing.training && timing.profile) mark(name, false);
+}
+
+// From here to stop_waiting, the card has nothing to do but wait for other ranks.
+static void start_waiting() {
+    if (timing.training && !timing.waiting) mark(nullptr, false);
+    timing.waiting = true;
+}
+
+static void stop_waiting(const char *name) {
+    if (timing.training) mark(name, true);
+    timing.waiting = false;
+}
+
+// Waits for all that the compute stream has been given.
+static void finish_work() {
+    host_wait(gpu.compute);
+    for (size_t i = 1; i < timing.used; i++) {
+        const Mark &m = timing.marks[i];
+        float ms;
+        if (!m.name) continue;
+        CUDA(cudaEventElapsedTime(&ms, timing.marks[i - 1].event, m.event));
+        if (m.exposed) *gpu.host.waited += ms / 1e3;
+        if (timing.profile) gpu.host.charge(m.name, ms / 1e3, m.flops);
+    }
+    timing.used = 0;
+}
+
+static void card_close() {
+    for (const Mark &m : timing.marks) CUDA(cudaEventDestroy(m.event));
+    timing.marks.clear();
+    CUDA(cublasDestroy(gpu.blas));
+    CUDA(cudaFree(gpu.workspace));
+    for (cudaEvent_t event : {gpu.handover, gpu.packed}) CUDA(cudaEventDestroy(event));
+    CUDA(cudaStreamDestroy(gpu.compute));
+    CUDA(cudaStreamDestroy(gpu.comm));
+}

@@ -1,0 +1,126 @@
+// How GPU ranks move tensors. This is the only file that knows NCCL; one GPU needs none of it.
+//
+// Every call goes on the comm stream, in the same order on all ranks, so that several communicators cannot deadlock.
+#pragma once
+#include "../exchange.h"
+#include "card.cuh"
+
+#ifdef WITH_NCCL
+#include <nccl.h>
+
+static struct {
+    size_t ranks;
+    ncclComm_t everyone, experts, replicas; // the last two only where they are neither everyone nor one rank
+} nccl;
+
+#define NCCL(call) check_nccl(call)
+
+static void check_nccl(ncclResult_t result) {
+    if (result)
+        die("NCCL failed: %s: %.300s; NCCL_DEBUG=WARN tells more, and --resume goes on from the last checkpoint",
+            ncclGetErrorString(result), ncclGetLastError(nullptr));
+}
+
+static void check_peers() {
+    for (ncclComm_t comm : {nccl.everyone, nccl.experts, nccl.replicas}) {
+        ncclResult_t state = ncclSuccess;
+        if (comm) NCCL(ncclCommGetAsyncError(comm, &state));
+        NCCL(state);
+    }
+}
+
+static void connect_ranks(Layout layout, size_t comm_sms) {
+    ncclUniqueId id = {};
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = (int)comm_sms;
+    if (layout.rank == 0) NCCL(ncclGetUniqueId(&id));
+    gpu.host.broadcast(&id, sizeof id);
+    gpu.host.watch("starting NCCL");
+    NCCL(ncclCommInitRankConfig(&nccl.everyone, (int)layout.ranks, id, (int)layout.rank, &config));
+    if (layout.ep > 1 && layout.ep < layout.ranks) {
+        NCCL(ncclCommSplit(nccl.everyone, (int)expert_group(layout).first, (int)layout.rank, &nccl.experts, &config));
+        NCCL(ncclCommSplit(nccl.everyone, (int)expert_replicas(layout).first, (int)layout.rank, &nccl.replicas,
+                           &config));
+    }
+    gpu.host.watch(nullptr);
+    nccl.ranks = layout.ranks;
+    gpu.check_peers = check_peers;
+    CUDA(cublasSetSmCountTarget(gpu.blas, (int)(gpu.card.sms - comm_sms)));
+}
+
+static void disconnect_ranks() {
+    for (ncclComm_t comm : {nccl.replicas, nccl.experts, nccl.everyone})
+        if (comm) NCCL(ncclCommDestroy(comm));
+}
+
+static ncclComm_t comm_of(Group g) {
+    return g.size == nccl.ranks ? nccl.everyone : g.stride == 1 ? nccl.experts : nccl.replicas;
+}
+
+// The calls that `post` makes go as one launch.
+template <class Post> static void together(Post post) {
+    NCCL(ncclGroupStart());
+    post();
+    NCCL(ncclGroupEnd());
+}
+
+// Each member's own shard becomes the sum of that shard over the group.
+static void reduce_scatter(float *shards, size_t shard, Group g) {
+    if (g.size == 1 || !shard) return;
+    NCCL(ncclReduceScatter(shards, shards + g.me * shard, shard, ncclFloat32, ncclSum, comm_of(g), gpu.comm));
+    *gpu.host.sent += (g.size - 1) * shard * sizeof(float);
+}
+
+// Each member has filled in its own piece, and gets the others'.
+static void all_gather(void *pieces, size_t bytes, Group g) {
+    if (g.size == 1 || !bytes) return;
+    NCCL(ncclAllGather((char *)pieces + g.me * bytes, pieces, bytes, ncclChar, comm_of(g), gpu.comm));
+    *gpu.host.sent += (g.size - 1) * bytes;
+}
+
+static void broadcast(float *values, size_t count, size_t from, Group g) {
+    NCCL(ncclBroadcast(values, values, count, ncclFloat32, (int)from, comm_of(g), gpu.comm));
+}
+
+// Both sides know the sizes, so both leave out what is empty.
+static void post_leg(Leg leg, size_t peer, Group g) {
+    if (leg.out) NCCL(ncclSend(leg.from, leg.out, ncclChar, (int)peer, comm_of(g), gpu.comm));
+    if (leg.in) NCCL(ncclRecv(leg.to, leg.in, ncclChar, (int)peer, comm_of(g), gpu.comm));
+    *gpu.host.sent += leg.out;
+}
+
+#else
+static constexpr auto connect_ranks = nullptr;
+static void disconnect_ranks() {}
+template <class Post> static void together(Post) {}
+static void reduce_scatter(float *, size_t, Group) {}
+static void all_gather(void *, size_t, Group) {}
+static void broadcast(float *, size_t, size_t, Group) {}
+static void post_leg(Leg, size_t, Group) {}
+#endif
+
+// One pass of an all-to-all, of tokens that have `width` elements each. A rank's own are copied by its compute stream.
+template <class T>
+static void post_all_to_all(Direction direction, T *guests, T *sent, size_t width, const Exchange &e, size_t pass) {
+    for (size_t peer = 0; peer < e.group.size; peer++) {
+        Leg leg = exchange_leg(&e, pass, peer, direction, guests, sent, width * sizeof(T));
+        if (peer == e.group.me) copy(leg.to, leg.from, leg.in);
+        else post_leg(leg, peer, e.group);
+    }
+}
+
+// What is posted from now on needs what has been computed so far.
+static void hand_to_comm() { follow(gpu.comm, gpu.compute); }
+
+// What is computed from now on needs what has been posted so far. The time that this costs is comm_ms.
+static void wait_for_comm(const char *name) {
+    start_waiting();
+    follow(gpu.compute, gpu.comm);
+    stop_waiting(name);
+}
+
+// For as long as it lives, a call that blocks because other ranks have stalled will end the run in time.
+struct Watch {
+    explicit Watch(const char *what) { gpu.host.watch(what); }
+    ~Watch() { gpu.host.watch(nullptr); }
+};
