@@ -516,6 +516,7 @@ TEST(step_that_is_not_finite_changes_nothing) {
 #endif
 
 int main(int argc, char **argv) {
+    setvbuf(stdout, NULL, _IOLBF, 0); // or each fork would print again what was waiting
 #ifndef OPEN_MPI
     puts("This build has no Open MPI, and so no tests that start ranks.");
 #endif

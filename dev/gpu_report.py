@@ -172,7 +172,7 @@ class Report:
         yield quoted(self.run(self.programs / "test_moe", self.sizes.tests))
 
     def expert_products(self) -> Iterator[str]:
-        yield "TFLOP/s of each product with its epilogue, from the median of several launches. The trainer's choice is bold."
+        yield "TFLOP/s of each product with its epilogue, in its median launch. The trainer's choice is bold."
         yield "Collapsed means that every token has the same experts. cuBLAS's time includes gathering the rows.\n"
         for tokens, dim, width, experts, k in self.sizes.layers:
             yield f"### {tokens} tokens of {dim}, top-{k} of {experts} experts of {width}\n"
@@ -184,7 +184,7 @@ class Report:
             unit, rows = tokens * k * dim * width / 1e9, []
             lines = [json.loads(line) for line in output.splitlines()]
             for line in lines:
-                pairs = zip(PRODUCTS.values(), line["products"])
+                pairs = zip(PRODUCTS.values(), line["products"], strict=True)
                 cells = [("**{:.0f}**" if p["chosen"] else "{:.0f}").format(unit * n / p["ms"]) for n, p in pairs]
                 whole = unit * sum(PRODUCTS.values()) / sum(p["ms"] for p in line["products"])
                 rows.append([line["load"], line["method"], *cells, f"{whole:.0f}"])
@@ -198,7 +198,8 @@ class Report:
     def choose_depth(self) -> None:
         with contextlib.suppress(PartFailed, OSError, ValueError):
             free = self.run("nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits")
-            for self.layers, self.micro_batch in self.sizes.fits:
+            for fit in self.sizes.fits:
+                self.layers, self.micro_batch = fit
                 plan = self.run(self.programs / "train_moe", *self.shape("fine"), "--dry-run", "--gemm", "cublas")
                 if json.loads(plan)["memory_per_rank"]["total"] < 0.85 * (min(map(int, free.split())) << 20):
                     return
@@ -241,7 +242,7 @@ class Report:
             ratio = f"{self.speeds[model] / peer['tokens_per_s']:.2f}" if model in self.speeds else ""
             return [f"{peer['ms']:.1f}", f"{peer['tokens_per_s']:,.0f}", ratio, peer["versions"]]
 
-        yield "The same steps in transformers' Qwen3-MoE, not compiled, with a third of our micro-batch; see dev/torch_peer.py.\n"
+        yield "The same steps in transformers' Qwen3-MoE, not compiled, with a third of our micro-batch.\n"
         rows = (self.row([model], functools.partial(cells, model)) for model in self.sizes.models)
         yield from table(["Model", "ms", "Tokens/s", "Ours over it", "Versions"], rows)
 

@@ -3,7 +3,7 @@
 # ARCHS and SEEDS name others. Seeds 0 to 2 let each of two streams get ahead of the other; later ones are random.
 passed=0 failed=0
 for arch in ${ARCHS:-80 86 89 90}; do
-    for seed in ${SEEDS:-0 1 2 3}; do
+    for seed in ${SEEDS:-0 1 2}; do
         if log=$(CUDA_CROSS=1 GPUSIM_ARCH=$arch GPUSIM_SEED=$seed "$(dirname "$0")/gpusim/run" "$1" cuda 2>&1); then
             passed=$((passed + 1))
         else

@@ -35,8 +35,9 @@ static void die_with(const char *message) { die("%s", message); }
 static void check_one_rank_a_gpu(const Run *run) {
     for (size_t other = 0; other < world.rank; other++)
         if (run->seats[other].gpu == run->card.id)
-            die("ranks %zu and %zu have the same GPU, and this one sees %zu; start one rank for each GPU", other,
-                world.rank, run->card.visible);
+            die("ranks %zu and %zu have the same GPU, and this one sees %zu; start one rank for each GPU, or use "
+                "--device cpu",
+                other, world.rank, run->card.visible);
 }
 
 // The micro-batch of a run that is resumed on another kind of device is chosen afresh, unless it was given.

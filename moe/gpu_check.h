@@ -11,6 +11,7 @@ static Plan small_plan(const Plan *run, Layout layout) {
     c.dense_layers = c.experts ? min_size(c.dense_layers, 1) : 2, c.dense_dim = 72;
     c.top_k = min_size(c.top_k, 3), c.shared_experts = min_size(c.shared_experts, 1);
     if (c.experts) c.experts = round_up(6, run->layout.ep), c.expert_dim = 40;
+    c.routed_scale = fmin(c.routed_scale, 3); // more would drown the channels that steer the routers
     c.dim = 192 + round_up(c.experts + 1, 8);
     Plan plan = {c,
                  list_tensors(&c),

@@ -100,7 +100,8 @@ static Text launch_command(const Run *run) {
     Text program = shell_word(run->program);
     if (world.ranks == 1) return program;
     return world.forked ? text("%s --gpus %zu --ep %zu", program.s, world.ranks, run->options.ep)
-                        : text("%s %zu %s --ep %zu", world.launcher->command, world.ranks, program.s, run->options.ep);
+                        : text("%s %zu %s --ep %zu%s", world.launcher->command, world.ranks, program.s, run->options.ep,
+                               given(&run->options, &run->options.device) && !world.on_sockets ? " --device cpu" : "");
 }
 
 static Text resume_command(const Run *run) {

@@ -189,7 +189,7 @@ static void print_help(void) {
          "  train_moe --out runs/book --resume --steps 2000      train that run for longer\n"
          "  train_moe --init runs/book --steps 0 --prompt \"To \"  sample from it\n"
          "  train_moe --gpus 8 --ep 8                            one model over eight GPUs\n"
-         "  mpirun -np 4 --bind-to none train_moe --ep 2         or over four processes on CPUs\n"
+         "  mpirun -np 4 --bind-to none train_moe --device cpu   or over four processes without them\n"
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
     for (const Option *o = option_table; o < option_table + LENGTH(option_table); o++) {
         static const char *const values[] = {"", " N", " X", " NAME", "", " PATH", " TEXT"};

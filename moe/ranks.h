@@ -87,7 +87,8 @@ static void connect_ranks(Options *o, const Card *card) {
         die("--gpus is %zu, and this machine shows %zu; lower it, or check CUDA_VISIBLE_DEVICES", world.ranks,
             card->visible);
     if (!world.forked && !o->out)
-        die("GPU ranks from a launcher find each other through --out; give a folder that all of them share");
+        die("GPU ranks from a launcher find each other through --out; give a folder that all of them share, or "
+            "--device cpu");
     if (!world.forked) meet_ranks(o->out);
 }
 

@@ -37,7 +37,7 @@ static struct {
     pthread_cond_t arrived;
     atomic_bool failing, leaving;
     const char *_Atomic watched; // a call that has to return in time,
-    _Atomic double watched_for;  // and how long it has taken
+    atomic_size_t watched_for;   // and how many beats it has taken
     double limit;
     pid_t forked[MAX_LOCAL_RANKS]; // on rank 0
 } tree = {.lock = PTHREAD_MUTEX_INITIALIZER, .arrived = PTHREAD_COND_INITIALIZER};
@@ -146,7 +146,7 @@ static void beat(double seconds) {
             lose(l, text("has given no sign of life for %.0f s (TRAIN_MOE_TIMEOUT)", tree.limit).s);
     }
     const char *watched = tree.watched;
-    if (watched && (tree.watched_for = tree.watched_for + seconds) > tree.limit + 2)
+    if (watched && (double)atomic_fetch_add(&tree.watched_for, 1) * seconds > tree.limit + 2)
         report_failure(text("rank %zu: %s has taken over %.0f s, though all ranks are alive; NCCL_DEBUG=WARN may tell "
                             "why, and TRAIN_MOE_TIMEOUT allows more",
                             world.rank, watched, tree.limit)

@@ -73,7 +73,6 @@ TEST(micro_batch_is_what_fits) {
     Run *run = bare_run(SMALL "--batch 64 --micro-batch 1");
     size_t least = run->memory.total;
     for (size_t factor = 1, before = 0; factor < 1000; factor *= 4, before = run->plan.micro_batch) {
-        plan_free(&run->plan);
         run->options.micro_batch = AUTO;
         plan_memory(run, factor * least);
         CHECK(run->memory.total <= factor * least && run->plan.micro_batch >= before);

@@ -281,7 +281,7 @@ TEST(cuda_experts) {
 
 TEST(cuda_rows_past_two_billion_elements) {
     Card card = open_card();
-    if (card.free < 5e9) puts("    skipped, for want of 5 GB");
+    if (card.free < 5000000000) puts("    skipped, for want of 5 GB");
     else check_card_experts((size_t[]){3, 9}, 2, 64, 8, (size_t)1 << 31, card.shared < 144 << 10 ? 2 : 3);
 }
 

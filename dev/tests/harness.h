@@ -261,7 +261,7 @@ static bool is_wanted(const Test *t, const char *asked, GpuKind gpu) {
 }
 
 static int run_tests(int argc, char **argv) {
-    setvbuf(stdout, NULL, _IOLBF, 0);
+
     Text self = absolute_path(argv[0]);
     *strrchr(self.s, '/') = 0;
     trainer = text("%s %s", environment("RUNNER", ""), shell_word(text("%s/train_moe", self.s).s).s);

@@ -27,7 +27,9 @@ def test_peak_memory_through_start_save_and_resume(ranks, ep, tmp_path):
         timed = f"time -a -o peaks -f %M ./train_moe {flags} --steps {steps} --keep 1 --out run --resume"
         run(f"{MPIRUN} -np {ranks} {timed}", tmp_path)
     shutil.rmtree(tmp_path / "run")
-    run("time -o idle -f %M ./train_moe --version", tmp_path)  # the program itself, with CUDA's libraries if it has them
+    run(
+        "time -o idle -f %M ./train_moe --version", tmp_path
+    )  # the program itself, with CUDA's libraries if it has them
     idle = int((tmp_path / "idle").read_text())
     peaks = [1024 * (int(kilobytes) - idle) for kilobytes in (tmp_path / "peaks").read_text().split()]
     print(f"{ranks} ranks, --ep {ep}: {planned / 1e6:.0f} MB planned, {max(peaks) / 1e6:.0f} MB taken")

@@ -21,7 +21,7 @@ static __host__ __device__ size_t padded_length(size_t T) { return (T + 127) / 1
 
 constexpr int ATTENTION_THREADS = 4 * WARP;
 
-// The sizes are the largest whose sums fit in registers.
+// The sizes below are the largest that spill no register, and let two blocks share an SM of an A100.
 template <int D_, int ROWS_, int SPAN_, int OWNED> struct Pass {
     static constexpr int D = D_, ROWS = ROWS_, SPAN = SPAN_, WARP_ROWS = ROWS / 4;
     using Owned = Tile<ROWS, D>;
@@ -81,7 +81,7 @@ template <int D_, int ROWS_, int SPAN_, int OWNED> struct Pass {
     }
 };
 template <int D> using ForwardPass = Pass<D, 128, D == 128 ? 32 : 64, 1>;
-template <int D> using QueryPass = Pass<D, D == 128 ? 64 : 128, D == 64 ? 32 : 64, 2>;
+template <int D> using QueryPass = Pass<D, D == 128 ? 64 : 128, D == 32 ? 64 : 32, 2>;
 template <int D> using KeyPass = Pass<D, D == 32 ? 128 : 64, D == 64 ? 64 : 32, 2>;
 
 // A block that owns queries. The longest tasks of a head come first.

@@ -20,7 +20,7 @@ template <int M_, int N_, int K_, int WARP_M_, int STAGES_, int RESIDENT_> struc
     static_assert(K % 32 == 0, "a stretch is an even number of products deep, one for each set of registers");
 };
 using Large = Shape<128, 256, 64, 64, 3, 1>;  // the fewest bytes for each FLOP
-using Medium = Shape<128, 128, 32, 64, 4, 2>; // two share an SM, so one's epilogue hides behind the other's products
+using Medium = Shape<128, 128, 32, 64, 3, 2>; // two share an SM, so one's epilogue hides behind the other's products
 using Small = Shape<64, 128, 32, 32, 4, 3>;   // for experts with few rows, or too few tiles to fill the card
 
 enum Method { CUBLAS_LOOP, SMALL_TILES, MEDIUM_TILES, LARGE_TILES };

@@ -19,7 +19,9 @@ def counts_of(flags, folder):
 def one_step(flags, folder):
     """For each rank, what a third step adds."""
     steps = []
-    for two, three in zip(counts_of(f"{flags} --steps 2", folder), counts_of(f"{flags} --steps 3", folder)):
+    for two, three in zip(
+        counts_of(f"{flags} --steps 2", folder), counts_of(f"{flags} --steps 3", folder), strict=True
+    ):
         step = {key: three[key] - two[key] for key in ("host_synchronizations", "allocations", "bytes_sent")}
         launches = [Counter({k["name"]: k["launches"] for k in counts["kernels"]}) for counts in (three, two)]
         steps.append({**step, "launches": launches[0] - launches[1]})

@@ -115,29 +115,69 @@ def test_build_targets_the_visible_card(tmp_path, cards, targets):
     assert built == {f"[sm_{target},compute_{target}]" for target in targets}
 
 
+def test_build_finds_nccl_elsewhere(tmp_path):
+    """The system's is hidden behind a header that does not compile, and a stand-in is laid out as the wheel is."""
+    wheel = tmp_path / "nvidia/nccl"
+    for part in ("include", "lib"):
+        (wheel / part).mkdir(parents=True)
+    (tmp_path / "nccl.h").write_text("#error\n")
+    (wheel / "include/nccl.h").write_text("int ncclCommSplit();\n")
+    source = b"int ncclCommSplit() { return 0; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", wheel / "lib/libnccl.so.2"], input=source, check=True)
+    words = ("-n", f"BIN={tmp_path}", "MPI=0")
+    assert "WITH_NCCL" not in make(ROOT, *words, CPATH=tmp_path)
+    for env in ({"NCCL_HOME": wheel}, {"PYTHONPATH": tmp_path, "CPATH": tmp_path}):
+        commands = make(ROOT, *words, **env)
+        assert f"-DWITH_NCCL -I{wheel}/include" in commands and f"-rpath,{wheel}/lib," in commands
+
+
 # ----------------------------------------------------------------------------------------------------------------------
-# Faults that must not go unnoticed. One build has them all, and FAULT picks one. With LATE, the check at start is spared.
+# Faults that must not go unnoticed. One build has them all, and FAULT picks one. LATE spares the check at start.
 
 FAULTS = [
-    ("moe/cuda/card.cuh", "static struct {\n    Card card;", """static bool checking;
+    (
+        "moe/cuda/card.cuh",
+        "static struct {\n    Card card;",
+        """static bool checking;
         static bool fault(const char *name) {
             return equal(environment("FAULT", ""), name) && !(checking && getenv("LATE"));
         }
-        static struct { Card card;"""),
+        static struct { Card card;""",
+    ),
     ("moe/cuda/memory.cuh", "const Plan *real =", "checking = plan->stands_for; const Plan *real ="),
     ("train_moe.cu", "m->plan->aux_loss * weight", 'm->plan->aux_loss * weight * !fault("balancing")'),
     ("train_moe.cu", "e.h, e.rows.gate, e.H}", 'e.h, fault("gate") ? ones(e) : e.rows.gate, e.H}'),
-    ("train_moe.cu", "// The epilogue of g =", """static const float *ones(const Experts &e) {
+    (
+        "train_moe.cu",
+        "// The epilogue of g =",
+        """static const float *ones(const Experts &e) {
             static float *at;
             if (!at) CUDA(cudaMalloc(&at, 4 << 16)), copy(at, std::vector<float>(1 << 16, 1).data(), 1 << 16);
             return e.rows.gate ? at : nullptr;
         }
-        // The epilogue of g ="""),
-    ("train_moe.cu", "reduce_scatter(m->buckets", 'if (!fault("replica") || bucket % 2 == 0) reduce_scatter(m->buckets'),
-    ("train_moe.cu", "all_gather(m->buckets[2 * layer + 1]", 'if (!fault("stale")) all_gather(m->buckets[2 * layer + 1]'),
-    ("train_moe.cu", "    Attention a = attention_of(l->", '    if (fault("edit")) zero(m->s.dattended, 512);\n    Attention a = attention_of(l->'),
-    ("moe/cuda/grouped_gemm.cuh", "    if (!g.m || !g.k) return;", '    if (!g.m || !g.k || (FORM == AT_B && fault("gemm"))) return;'),
-]  # fmt: skip
+        // The epilogue of g =""",
+    ),
+    (
+        "train_moe.cu",
+        "reduce_scatter(m->buckets",
+        'if (!fault("replica") || bucket % 2 == 0) reduce_scatter(m->buckets',
+    ),
+    (
+        "train_moe.cu",
+        "all_gather(m->buckets[2 * layer + 1]",
+        'if (!fault("stale")) all_gather(m->buckets[2 * layer + 1]',
+    ),
+    (
+        "train_moe.cu",
+        "    Attention a = attention_of(l->",
+        '    if (fault("edit")) zero(m->s.dattended, 512);\n    Attention a = attention_of(l->',
+    ),
+    (
+        "moe/cuda/grouped_gemm.cuh",
+        "    if (!g.m || !g.k) return;",
+        '    if (!g.m || !g.k || (FORM == AT_B && fault("gemm"))) return;',
+    ),
+]
 
 
 @pytest.fixture(scope="module")
