@@ -1,4 +1,4 @@
-"""Times training steps of transformers' Qwen3-MoE, in the shape that train_moe's flags give, and prints one JSON object.
+"""Times training steps of transformers' Qwen3-MoE, in the shape that train_moe's flags give, and prints them as JSON.
 
 A step is everything: forward, backward, clipping and fused AdamW, on fp32 weights. A GPU computes under bf16 autocast.
 """
@@ -43,7 +43,8 @@ def time_steps(a: argparse.Namespace) -> list[float]:
     seconds = []
     for _ in range(a.steps):
         start = time.perf_counter()
-        for tokens in torch.randint(a.vocab, (a.batch, a.seq_len), device=a.device).split(a.micro_batch or a.batch):
+        batch = torch.randint(a.vocab, (a.batch, a.seq_len), device=a.device)
+        for tokens in torch.split(batch, a.micro_batch or a.batch):
             with torch.autocast(a.device, torch.bfloat16, enabled=a.device == "cuda"):
                 loss = model(input_ids=tokens, labels=tokens).loss
             (loss * len(tokens) / a.batch).backward()
