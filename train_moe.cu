@@ -112,7 +112,7 @@ static __global__ void rmsnorm_backward_kernel(bf16 *dx, float *chunk_dw, bf16 *
     for (size_t n = first + warp(); n < end; n += WARPS) {
         float squares = 0, along = 0;
         for (int c = 8 * lane(); c < C; c += 8 * WARP) {
-            Eight d = widen(narrow(sum.at(n, c, C))), value = load_constant(x + n * C + c);
+            Eight d = widen(narrow(sum.at(n, c, C))), value = load(x + n * C + c);
             if (sum.rows) store(dout + n * C + c, d);
             squares += dot(value, value), along += dot(d * load(w + c), value);
         }
@@ -121,9 +121,18 @@ static __global__ void rmsnorm_backward_kernel(bf16 *dx, float *chunk_dw, bf16 *
     __syncthreads();
     for (int c = 8 * threadIdx.x; c < C; c += 8 * BLOCK) {
         Eight gain = load(w + c), dw = 0;
-        for (size_t n = first, at = n * C + c; n < end; n++, at += C)
-            store(dx + at, load(dx + at) +
-                               normalize_backward(dw, load(dout + at), load_constant(x + at), gain, terms[n - first]));
+        for (size_t n = first; n < end; n += 2) { // two tokens' loads in flight
+            uint4 in[2][3];
+            UNROLLED for (int i = 0; i < 2; i++) {
+                const size_t at = (n + i) * C + c;
+                in[i][0] = load_if(n + i < end, dx + at), in[i][1] = load_if(n + i < end, dout + at),
+                in[i][2] = load_if(n + i < end, x + at);
+            }
+            UNROLLED for (int i = 0; i < 2 && n + i < end; i++) {
+                store(dx + (n + i) * C + c, widen(in[i][0]) + normalize_backward(dw, widen(in[i][1]), widen(in[i][2]),
+                                                                                 gain, terms[n + i - first]));
+            }
+        }
         store(chunk_dw + (size_t)blockIdx.x * C + c, dw);
     }
 }
@@ -446,7 +455,7 @@ static void router_backward(bf16 *dx, bool add, float *dw, bf16 *dlogits, const 
 
 struct Rows {
     size_t count, experts;
-    int *offsets;      // (E + 1) each expert's first row
+    int *offsets;      // (E + 1) each expert's first row, and then the experts from the busiest down
     int *token;        // (R) each row's token
     float *gate;       // (R)
     int *of_slot;      // (N, K) each slot's row, or -1 if its expert is on another rank
@@ -511,8 +520,8 @@ struct SwigluForward {
     bf16 *a;
     const float *gates;
     int H;
-    __device__ void operator()(size_t r, int j, bool inside, Eight h1, Eight h3) const {
-        const float gate = gates ? __ldg(gates + r) : 1;
+    __device__ float fetch(size_t r, int) const { return gates ? gates[r] : 1; }
+    __device__ void operator()(size_t r, int j, bool inside, float gate, Eight h1, Eight h3) const {
         if (inside) store(a + r * H + j, h1 * sigmoid(h1) * h3 * gate);
     }
 };
@@ -534,11 +543,16 @@ struct SwigluBackward {
     const bf16 *h;
     const float *gates;
     int H;
-    __device__ void operator()(size_t r, int j, bool inside, Eight g, Eight) const {
-        const float gate = gates ? __ldg(gates + r) : 1;
-        const Eight h1 = load_constant(h + r * 2 * H + j), h3 = load_constant(h + r * 2 * H + H + j);
-        const Eight s = sigmoid(h1), silu = h1 * s;
-        const float partial = lanes_sum(inside ? dot(g, silu * h3) : 0, 4);
+    struct Fetched {
+        uint4 h1, h3;
+        float gate;
+    };
+    __device__ Fetched fetch(size_t r, int j) const {
+        return {load_if(true, h + r * 2 * H + j), load_if(true, h + r * 2 * H + H + j), gates ? gates[r] : 1};
+    }
+    __device__ void operator()(size_t r, int j, bool inside, Fetched kept, Eight g, Eight) const {
+        const Eight h1 = widen(kept.h1), h3 = widen(kept.h3), s = sigmoid(h1), silu = h1 * s;
+        const float gate = kept.gate, partial = quad_sum(inside ? dot(g, silu * h3) : 0);
         if (!inside) return;
         if (gates && j % 32 == 0) dgate[r * ((H + 31) / 32) + j / 32] = partial;
         store(dh + r * 2 * H + j, g * gate * h3 * (s + silu * (1 - s)));
@@ -681,6 +695,7 @@ struct Parcels {
 struct Stored {
     bf16 *weights;
     float *states[NUM_STATES];
+    std::vector<const Tensor *> tensors;
 };
 
 struct Model : Parameters { // those of the outer tensors
@@ -1009,27 +1024,41 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// ZeRO-1's traffic, which runs beside the layers. The outer tensors count as the layer after the last.
+// ZeRO-1's traffic, which runs beside the layers, a bucket at a time
+
+static size_t dense_bucket(size_t layer) { return 2 * layer; }
+static size_t expert_bucket(size_t layer) { return 2 * layer + 1; }
+static size_t embedding_bucket(const Config *c) { return 2 * c->layers; }
+static size_t head_bucket(const Config *c) { return 2 * c->layers + 1; }
 
 // The owners hand round their bf16 shards, and their parts of the tensors that stay in fp32.
-static void gather_weights(Model *m, size_t layer) {
-    const Sharding &sharding = m->plan->sharding;
-    const Bucket &dense = sharding.buckets[2 * layer], &experts = sharding.buckets[2 * layer + 1];
+static void gather_weights(Model *m, size_t bucket) {
+    const Bucket &b = m->plan->sharding.buckets[bucket];
     hand_to_comm();
     together([&] {
-        all_gather(m->buckets[2 * layer].weights, dense.shard * sizeof(bf16), dense.group);
-        for (const Tensor *t : tensors_of(m, layer))
-            for (size_t owner = 0; stays_fp32(t) && t->role != BIAS && owner < dense.group.size; owner++) {
-                size_t offset = sharding.of[t->index].offset;
-                Slice part = intersect({offset, t->size}, {owner * dense.shard, dense.shard});
-                if (part.count) broadcast(exact(m, t, part.first - offset), part.count, owner, dense.group);
+        all_gather(m->buckets[bucket].weights, b.shard * sizeof(bf16), b.group);
+        for (const Tensor *t : m->buckets[bucket].tensors)
+            for (size_t owner = 0; stays_fp32(t) && t->role != BIAS && owner < b.group.size; owner++) {
+                size_t offset = m->plan->sharding.of[t->index].offset;
+                Slice part = intersect({offset, t->size}, {owner * b.shard, b.shard});
+                if (part.count) broadcast(exact(m, t, part.first - offset), part.count, owner, b.group);
             }
     });
-    all_gather(m->buckets[2 * layer + 1].weights, experts.shard * sizeof(bf16), experts.group);
+}
+
+// Waits for a layer's weights, and sends for those of the next, or of the head.
+static void await_weights(Model *m, size_t layer) {
+    if (!m->stale) return;
+    wait_for_comm("all-gather");
+    if (layer + 1 < m->c->layers)
+        gather_weights(m, dense_bucket(layer + 1)), gather_weights(m, expert_bucket(layer + 1));
+    else if (layer < m->c->layers) gather_weights(m, head_bucket(m->c));
+    else m->stale = false;
 }
 
 static void reduce_gradients(Model *m, size_t bucket) {
     const Bucket &b = m->plan->sharding.buckets[bucket];
+    if (!m->reduced) return;
     hand_to_comm();
     reduce_scatter(m->buckets[bucket].states[GRADIENTS], b.shard, b.group);
 }
@@ -1047,8 +1076,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
     Sum stream = embedding_forward(m->w.embedding, m->inputs);
     for (size_t i = 0; i < c->layers; i++) {
         Layer *l = &m->layers[i];
-        if (m->stale) wait_for_comm("all-gather");
-        if (m->stale && i + 1 < c->layers) gather_weights(m, i + 1);
+        await_weights(m, i);
         stream = attention_half_forward(m, l, stream, batch.B, batch.T);
         stream = mlp_half_forward(m, l, stream, batch.B, batch.T, true);
         if (!totals || !l->w.router) continue;
@@ -1056,7 +1084,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
                       router_of(l->routing, batch.B, batch.T, c), moe_layers(c));
         lap("router");
     }
-    m->stale = false;
+    await_weights(m, c->layers);
     rmsnorm_forward(m->head_in, m->x, stream, m->exact.final_norm, N, C, (float)c->norm_eps);
     lap("rmsnorm, combine");
     if (totals)
@@ -1087,14 +1115,14 @@ static void model_backward(void *model, Batch batch) {
         if (m->plan->recompute && i + 1 < c->layers) // the last layer's activations are still there
             mlp_half_forward(m, l, attention_half_forward(m, l, {l->x}, batch.B, batch.T), batch.B, batch.T, false);
         mlp_half_backward(m, l, batch);
-        if (m->reduced && i + 1 < c->layers) reduce_gradients(m, 2 * (i + 1));
-        if (m->reduced) reduce_gradients(m, 2 * i + 1);
+        reduce_gradients(m, i + 1 < c->layers ? dense_bucket(i + 1) : head_bucket(c));
+        reduce_gradients(m, expert_bucket(i));
         attention_half_backward(m, l, batch.B, batch.T);
     }
-    if (m->reduced) reduce_gradients(m, 0);
+    reduce_gradients(m, dense_bucket(0));
     embedding_backward(m->dw.embedding, m->s.sort, m->dx, m->inputs, N, c->vocab, C);
     lap("embedding backward");
-    if (m->reduced) reduce_gradients(m, 2 * c->layers);
+    reduce_gradients(m, embedding_bucket(c));
 }
 
 static void model_predict(void *model, Batch batch, float *logits) {
@@ -1147,35 +1175,38 @@ static __global__ void adamw_kernel(float *w, bf16 *rounded, float *exact, float
     if (exact) store(exact + i, weight);
 }
 
-static void update_layer(Model *m, size_t layer, Update update) {
-    for (const Tensor *t : tensors_of(m, layer)) {
+static void update_bucket(Model *m, size_t bucket, Update update) {
+    for (const Tensor *t : m->buckets[bucket].tensors) {
         const auto [first, count] = local_slice(m->plan, ADAM_M, t);
         if (t->role == BIAS || !count) continue;
         launch(adamw_kernel, ceil_div(count, 8 * BLOCK), BLOCK, element(m, WEIGHTS, t, first), rounded(m, t, first),
                stays_fp32(t) ? exact(m, t, first) : nullptr, element(m, GRADIENTS, t, first),
                element(m, ADAM_M, t, first), element(m, ADAM_V, t, first), count, adam_rates(update, is_matrix(t)));
     }
-    for (size_t i : {2 * layer, 2 * layer + 1}) { // the gradients that other ranks own
-        const Bucket *b = &m->plan->sharding.buckets[i];
-        if (b->group.size > 1) zero(m->buckets[i].states[GRADIENTS], bucket_size(b));
-    }
+    const Bucket *b = &m->plan->sharding.buckets[bucket];
+    if (b->group.size > 1) zero(m->buckets[bucket].states[GRADIENTS], bucket_size(b)); // for what other ranks own
 }
 
 // The weights that the next pass needs first set out at once. It fetches the rest itself, a layer ahead.
 static void model_update(void *model, Update update) {
     Model *m = (Model *)model;
+    Watch watch("an update");
     m->stale = m->plan->layout.ranks > 1, m->reduced = false;
     lap(nullptr);
-    for (size_t layer : {m->c->layers, (size_t)0}) {
-        update_layer(m, layer, update);
-        if (m->stale) gather_weights(m, layer);
+    for (size_t bucket : {embedding_bucket(m->c), dense_bucket(0), expert_bucket(0)}) {
+        update_bucket(m, bucket, update);
+        if (m->stale) gather_weights(m, bucket);
     }
-    for (size_t layer = 1; layer < m->c->layers; layer++) update_layer(m, layer, update);
+    for (size_t bucket = dense_bucket(1); bucket < m->buckets.size(); bucket++)
+        if (bucket != embedding_bucket(m->c)) update_bucket(m, bucket, update);
     lap("adamw");
     if (m->plan->profile) wait_for_card(m); // or the last step's would never be read
 }
 
-static void close_all() { disconnect_ranks(), card_close(); }
+static void close_all() {
+    Watch watch("closing the GPU");
+    disconnect_ranks(), card_close();
+}
 
 extern "C" const Cuda *cuda_model(void) {
     static const Cuda cuda = {card_find,

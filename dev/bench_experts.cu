@@ -69,7 +69,7 @@ int main(int argc, char **argv) {
     bf16 *y = room<bf16>(R * C);
     float *dup = room<float>(E * 2 * H * C), *ddown = room<float>(E * C * H), *gates = room<float>(R);
     int *ids = room<int>(R), *scratch = room<int>(sort_scratch(R));
-    Experts e = {{R, E, room<int>(E + 1), room<int>(R), room<float>(R), room<int>(R)},
+    Experts e = {{R, E, room<int>(offsets_size(E)), room<int>(R), room<float>(R), room<int>(R)},
                  noise(E * 2 * H * C, 2 / sqrtf((float)C)),
                  noise(E * C * H, 2 / sqrtf((float)H)),
                  (int)C,

@@ -27,6 +27,9 @@ from typing import Any
 PRODUCTS = {"up": 4, "down": 2, "down, backward": 2, "up, backward": 4, "down, weights": 2, "up, weights": 4}  # x R C H
 
 
+PROBE = ("--device", "cuda", "--steps", 0, "--sample-tokens", 0)
+
+
 @dataclass(frozen=True)
 class Sizes:
     tests: str
@@ -69,6 +72,10 @@ class PartFailed(Exception):
     """Carries what a command printed."""
 
 
+class OutOfTime(PartFailed):
+    """So the command may have been doing well."""
+
+
 def table(head: Iterable[str], rows: Iterable[Iterable[object]]) -> Iterator[str]:
     columns = list(head)
     yield "| " + " | ".join(columns) + " |\n|" + "---|" * len(columns)
@@ -86,7 +93,7 @@ class Report:
         self.programs, self.bench, self.sizes, self.folder = programs, bench, sizes, folder
         self.deadline = 0.0
         self.notes: list[str] = []  # failures within a table, which are printed below it
-        self.gpus, self.runs = 1, 0
+        self.runs = 0
         self.layers, self.micro_batch = sizes.fits[0]
         self.speeds: dict[str, float] = {}
         tokens = random.Random(1).choices(range(int(sizes.common.split("--vocab")[1].split()[0])), k=1 << 20)
@@ -97,7 +104,7 @@ class Report:
         """What it printed. Past the deadline it is killed, with all that it started."""
         words = [str(word) for word in command]
         if time.monotonic() > self.deadline:
-            raise PartFailed("There was no time left for this.")
+            raise OutOfTime("There was no time left for this.")
         with subprocess.Popen(
             words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", start_new_session=True
         ) as process:
@@ -107,7 +114,9 @@ class Report:
                 os.killpg(process.pid, signal.SIGKILL)
                 if isinstance(stop, KeyboardInterrupt):
                     raise
-                output = process.communicate()[0] + "\nIt ran out of time."
+                raise OutOfTime(
+                    f"$ {shlex.join(words)}\n{process.communicate()[0][-6000:]}\nIt ran out of time."
+                ) from None
         if process.returncode:
             raise PartFailed(f"$ {shlex.join(words)}\n{output[-6000:]}")
         return output
@@ -116,6 +125,8 @@ class Report:
         try:
             return [*head, *cells()]
         except PartFailed as failure:
+            if str(failure).startswith("There was no time"):
+                return [*head, "no time left"]
             self.notes.append(quoted(str(failure)))
             return [*head, "FAILED"]
 
@@ -159,17 +170,18 @@ class Report:
         ):
             with contextlib.suppress(PartFailed, OSError):
                 yield quoted(f"$ {command}\n{self.run(*command.split())}")
-        banner = self.train(
-            "--vocab", 50304, "--layers", 1, "--dim", 32, "--heads", 1, "--seq-len", 1, "--batch", 1, "--steps", 2
-        )[0]
+        banner = self.run(self.programs / "train_moe", *PROBE)
         yield quoted("\n".join(line for line in banner.splitlines() if line.startswith(("device", "checked"))))
         if "(simulated)" in banner:
             yield "**This is the simulator, and none of the times below means anything.**\n"
-        if "uses one GPU; --gpus " in banner:
-            self.gpus = int(banner.split("uses one GPU; --gpus ")[1].split()[0])
 
     def tests(self) -> Iterator[str]:
-        yield quoted(self.run(self.programs / "test_moe", self.sizes.tests))
+        try:
+            yield quoted(self.run(self.programs / "test_moe", self.sizes.tests))
+        except OutOfTime as stop:  # the ones with several GPUs are slow to start
+            if "\nFAIL " in str(stop) or "\nok   cuda_short" not in str(stop):
+                raise
+            yield quoted(str(stop))
 
     def expert_products(self) -> Iterator[str]:
         yield "TFLOP/s of each product with its epilogue, in its median launch. The trainer's choice is bold."
@@ -206,17 +218,15 @@ class Report:
 
     def whole_steps(self) -> Iterator[str]:
         self.choose_depth()
-        profiles: list[str] = []
 
         def cells(model: str, gemm: str) -> list[str]:
-            output, step = self.train(*self.shape(model), "--gemm", gemm, *(["--profile"] if gemm == "mma" else []))
+            step = self.train(*self.shape(model), "--gemm", gemm)[1]
             if gemm == "mma":
                 self.speeds[model] = step["tokens_per_s"]
-                profiles.append(f"### Operations of {model}\n\n{quoted(output[output.index('operation ') :])}")
             return self.speed(step)
 
         yield from (f"- {model}: `{' '.join(self.shape(model))}`" for model in self.sizes.models)
-        yield "\nThe median step after the first, on random tokens. The runs with mma also time each operation.\n"
+        yield "\nThe median step after the first, on random tokens. \n"
         runs = [
             (model, gemm)
             for gemm in ("mma", "cublas")
@@ -225,7 +235,10 @@ class Report:
         ]
         rows = (self.row([*run], functools.partial(cells, *run)) for run in runs)
         yield from table(["Model", "`--gemm`", "ms", "Tokens/s", "TFLOP/s", "MFU", "`max_load`"], rows)
-        yield from profiles
+        for model in reversed(self.sizes.models):
+            with contextlib.suppress(OutOfTime):
+                output = self.train(*self.shape(model), "--profile")[0]
+                yield f"### Operations of {model}\n\n{quoted(output[output.index('operation ') :])}"
 
     def pytorch(self) -> Iterator[str]:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
@@ -246,8 +259,13 @@ class Report:
         rows = (self.row([model], functools.partial(cells, model)) for model in self.sizes.models)
         yield from table(["Model", "ms", "Tokens/s", "Ours over it", "Versions"], rows)
 
+    def count_gpus(self) -> int:
+        """As the trainer sees them, which heeds CUDA_VISIBLE_DEVICES."""
+        banner = self.run(self.programs / "train_moe", *PROBE)
+        return int(banner.split("uses one GPU; --gpus ")[1].split()[0]) if "uses one GPU" in banner else 1
+
     def several_gpus(self) -> Iterator[str]:
-        ranks = 1 << (self.gpus.bit_length() - 1)
+        ranks = 1 << (self.count_gpus().bit_length() - 1)
         if ranks == 1:
             yield "Left out, since there is one GPU.\n"
             return
@@ -281,8 +299,8 @@ def main() -> None:
         # Each part must end by its share of the time, and leaves what it does not need to the next.
         for title, part, until in (
             ("Machine", report.machine, 0.08),
-            ("Tests", report.tests, 0.36),
-            ("The experts' products", report.expert_products, 0.46),
+            ("Tests", report.tests, 0.3),
+            ("The experts' products", report.expert_products, 0.4),
             ("Whole steps", report.whole_steps, 0.66),
             ("Several GPUs", report.several_gpus, 0.88),
             ("PyTorch", report.pytorch, 1),

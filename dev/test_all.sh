@@ -1,8 +1,8 @@
 #!/bin/sh
-# test_all.sh TEST_MOE: every CUDA test, with each family in each layout, on each simulated architecture and seed.
+# test_all.sh TEST_MOE: every CUDA test, with each family in each layout, for each PTX of the build and several seeds.
 # ARCHS and SEEDS name others. Seeds 0 to 2 let each of two streams get ahead of the other; later ones are random.
 passed=0 failed=0
-for arch in ${ARCHS:-80 86 89 90}; do
+for arch in ${ARCHS:-80 90}; do
     for seed in ${SEEDS:-0 1 2}; do
         if log=$(CUDA_CROSS=1 GPUSIM_ARCH=$arch GPUSIM_SEED=$seed "$(dirname "$0")/gpusim/run" "$1" cuda 2>&1); then
             passed=$((passed + 1))

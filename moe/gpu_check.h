@@ -4,7 +4,7 @@
 #include "collectives.h"
 #include "gpu.h"
 
-// No size is a multiple of a tile. The streams are long enough to go round every pipeline.
+// No size is a multiple of a tile. A sequence takes two blocks of attention, and sums over dim go round every pipeline.
 static Plan small_plan(const Plan *run, Layout layout) {
     Config c = run->config;
     c.layers = 2, c.kv_heads = c.kv_heads == c.heads ? 2 : 1, c.heads = 2, c.vocab = 67;
@@ -17,7 +17,7 @@ static Plan small_plan(const Plan *run, Layout layout) {
                  list_tensors(&c),
                  layout,
                  .micro_batch = 2,
-                 .seq_len = 67,
+                 .seq_len = 131,
                  .train = true,
                  .recompute = run->recompute,
                  .aux_loss = 1,

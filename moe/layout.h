@@ -40,7 +40,8 @@ typedef struct {
 } Placement;
 
 typedef struct {
-    Bucket *buckets; // for each layer, and for the outer tensors: the dense bucket, then the experts'
+    Bucket
+        *buckets; // for each layer the dense one, then the experts'; at the end the other outer tensors, then the head
     size_t bucket_count;
     Placement *of; // by tensor
 } Sharding;
@@ -55,13 +56,14 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
                   (Placement *)allocate(tensors->count, sizeof(Placement))};
     size_t *sizes = (size_t *)allocate(s.bucket_count, sizeof *sizes);
     for (const Tensor *t = tensors->at; t < tensors->at + tensors->count; t++) {
-        size_t experts = t->place == PER_EXPERT, parts = experts ? layout.ep : 1, bucket = 2 * t->layer + experts;
+        size_t experts = t->place == PER_EXPERT, parts = experts ? layout.ep : 1,
+               bucket = 2 * t->layer + (experts || t->field == offsetof(Weights, head));
         s.of[t->index] =
             (Placement){bucket, sizes[bucket], {layout.rank % parts * (t->size / parts), t->size / parts}, {0, 0}};
         sizes[bucket] += round_up(t->size / parts, TENSOR_ALIGNMENT);
     }
     for (size_t b = 0; b < s.bucket_count; b++) {
-        Group group = b % 2 ? expert_replicas(layout) : everyone(layout);
+        Group group = b % 2 && b < 2 * layers ? expert_replicas(layout) : everyone(layout);
         s.buckets[b] = (Bucket){group, round_up(ceil_div(sizes[b], group.size), TENSOR_ALIGNMENT)};
     }
     for (Placement *p = s.of; p < s.of + tensors->count; p++) {

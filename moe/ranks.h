@@ -78,14 +78,14 @@ static void connect_ranks(Options *o, const Card *card) {
     }
     o->device = DEVICE_CUDA;
     if (!card->visible) die("%s, or use --device cpu%s", card->problem, o->gpus == AUTO ? "" : " without --gpus");
+    if (world.forked && card->visible < world.ranks)
+        die("--gpus is %zu, and this machine shows %zu; lower it, or check CUDA_VISIBLE_DEVICES", world.ranks,
+            card->visible);
     if (!cuda_model()->connect)
         die("%zu GPUs need NCCL, which this build lacks; install libnccl-dev or the wheel nvidia-nccl-cu12 or -cu13, "
             "or set "
             "NCCL_HOME, and make again",
             world.ranks);
-    if (world.forked && card->visible < world.ranks)
-        die("--gpus is %zu, and this machine shows %zu; lower it, or check CUDA_VISIBLE_DEVICES", world.ranks,
-            card->visible);
     if (!world.forked && !o->out)
         die("GPU ranks from a launcher find each other through --out; give a folder that all of them share, or "
             "--device cpu");

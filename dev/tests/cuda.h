@@ -42,10 +42,14 @@ TEST(cuda_sort) {
         for (size_t slot = 0; slot < R; slot++) ids[slot]--;
         float *gates = random_floats(R);
         Rows want = cpu_rows(ids, gates, N, K, E);
-        CardRows got = {(int *)nans(E + 1), (int *)nans(R), (int *)nans(R), nans(R)};
+        CardRows got = {(int *)nans(2 * E + 1), (int *)nans(R), (int *)nans(R), nans(R)};
         card_sort(got, ids, gates, N, K, E);
         CHECK(same_bits(got.offsets, want.offsets, E + 1) && same_bits(got.of_slot, want.of_slot, R));
         CHECK(same_bits(got.token, want.token, want.count) && same_bits(got.gate, want.gate, want.count));
+        for (const int *e = got.offsets + E + 1; e < got.offsets + 2 * E; e++) { // the busiest first
+            int fewer = want.offsets[e[0] + 1] - want.offsets[e[0]] - (want.offsets[e[1] + 1] - want.offsets[e[1]]);
+            CHECK(fewer > 0 || (fewer == 0 && e[0] < e[1]));
+        }
     }
 }
 

@@ -44,7 +44,7 @@ struct Buffers {
 void card_sort(CardRows rows, const int *ids, const float *gates, size_t N, size_t K, size_t E) {
     Buffers b;
     const size_t R = N * K;
-    sort_rows({R, E, b.out<int>(rows.offsets, E + 1), b.out<int>(rows.token, R), b.out<float>(rows.gate, R),
+    sort_rows({R, E, b.out<int>(rows.offsets, offsets_size(E)), b.out<int>(rows.token, R), b.out<float>(rows.gate, R),
                b.out<int>(rows.of_slot, R)},
               b.scratch<int>(sort_scratch(R)), b.in<int>(ids, R), b.in<float>(gates, R), N, K);
 }
@@ -120,7 +120,7 @@ static __global__ void add_kernel(int *x, int amount, size_t n) {
 void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config *c) {
     Buffers b;
     const size_t C = c->dim, H = c->expert_dim, E = c->experts, K = c->top_k, R = N * K;
-    Rows rows = {R, E, b.scratch<int>(E + 1), b.scratch<int>(R), b.scratch<float>(R), b.scratch<int>(R)};
+    Rows rows = {R, E, b.scratch<int>(offsets_size(E)), b.scratch<int>(R), b.scratch<float>(R), b.scratch<int>(R)};
     b.arena.pin(rows.host_offsets, method == CUBLAS_LOOP ? E + 1 : 0);
     sort_rows(rows, b.scratch<int>(sort_scratch(R)), b.in<int>(t.ids, R), b.in<float>(t.gates, R), N, K);
     if (method == CUBLAS_LOOP) rows.count = rows.host_offsets[E];

@@ -119,8 +119,8 @@ static void check_case(const Case *c, const char *out) {
 // Runs the trainer, unless this machine has too few GPUs.
 static bool on_gpus(size_t ranks, const char *flags) {
     Result r = shell(COMMAND("--device cuda --gpus %zu %s", ranks, flags));
-    if (r.status == 1 && strstr(r.err, "and this machine shows"))
-        return printf("    left out, for want of %zu GPUs\n", ranks), false;
+    if (r.status == 1 && (strstr(r.err, "and this machine shows") || !cuda_model()->connect) && ranks > 1)
+        return printf("    left out, for want of NCCL or %zu GPUs\n", ranks), false;
     if (r.status || *r.err || strstr(r.out, "grouped GEMM is wrong"))
         fail("%s exited with %d: %s%s", flags, r.status, r.out, r.err);
     return true;

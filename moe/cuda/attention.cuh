@@ -142,7 +142,7 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_forward
     });
 
     UNROLLED for (int i = 0; i < out.I; i++) {
-        float sum = lanes_sum(total[i], 4), share = 1 / sum;
+        float sum = quad_sum(total[i]), share = 1 / sum;
         UNROLLED for (float &x : out.at[i]) x *= share;
         if (lane() % 4 == 0) a.lse[task.head * padded_length(a.T) + task.own + out.row(i)] = top[i] + log2f(sum);
     }
@@ -163,7 +163,7 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_backwar
         const size_t t = task.own + dq.row(i), row = task.out + t * Q, at = task.head * padded_length(a.T) + t;
         for (int d = dq.eighth(); t < a.T && d < P::D; d += 32)
             delta[i] += dot(load(a.dout + row + d), load(a.out + row + d));
-        lse[i] = a.lse[at], delta[i] = lanes_sum(delta[i], 4);
+        lse[i] = a.lse[at], delta[i] = quad_sum(delta[i]);
         if (lane() % 4 == 0) a.delta[at] = delta[i];
     }
 

@@ -34,6 +34,16 @@ static void check_cuda(cublasStatus_t status, const char *file, int line) {
             cublasGetStatusString(status));
 }
 
+// For as long as it lives, a call that blocks for good will end a run of several ranks in time.
+struct Watch {
+    explicit Watch(const char *what) {
+        if (gpu.host.watch) gpu.host.watch(what);
+    }
+    ~Watch() {
+        if (gpu.host.watch) gpu.host.watch(nullptr);
+    }
+};
+
 PRINTF_LIKE(1) static Card unusable(const char *format, ...) {
     va_list args;
     va_start(args, format);
@@ -80,6 +90,7 @@ static __global__ void probe_kernel() {}
 static Card card_open(Host host) {
     const size_t workspace = 32 << 20; // what cuBLAS advises for Hopper, and more than older cards ask
     gpu.host = host, on_die = host.die;
+    Watch watch("opening the GPU");
     cudaFuncAttributes attributes;
     cudaError_t error = cudaSetDevice(gpu.index);
     if (!error) error = cudaFuncGetAttributes(&attributes, probe_kernel);

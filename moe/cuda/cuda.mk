@@ -1,7 +1,8 @@
 # Finds nvcc, NCCL and the visible card, each by compiling and linking. CUDA=1 and NCCL=1 make it an error to find none.
 
 NVCC ?= $(or $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
-TOOLKIT := $(or $(CUDA_HOME),$(abspath $(dir $(realpath $(shell command -v '$(NVCC)')))..))
+NVCC_PATH := $(shell command -v '$(NVCC)')
+TOOLKIT := $(if $(wildcard $(CUDA_HOME:%=%/bin/nvcc)),$(CUDA_HOME),$(abspath $(dir $(realpath $(NVCC_PATH)))..))
 folder_of = $(patsubst %/,%,$(dir $(firstword $(wildcard $(1)))))
 library_folder = $(if $(1),-L$(1) -Wl$(COMMA)-rpath$(COMMA)$(1)$(COMMA)--enable-new-dtags)
 CUDA_INCLUDE := $(addprefix -isystem ,$(filter-out /usr/include,\
@@ -14,9 +15,16 @@ NVCC_WORKS := $(shell printf '$(HASH)include <cuda_bf16.h>\nstatic_assert(__CUDA
                 $(NVCC) $(NVCCFLAGS) -std=c++17 -x cu -arch=sm_80 -ptx - -o /dev/null > /dev/null 2>&1 && echo yes)
 CUDA_FLAGS := $(if $(NVCC_WORKS),$(call links,$(CUDA_INCLUDE) $(call library_folder,$(CUDA_LIBRARY)) -lcudart -lcublas \
                 -lstdc++,cublas_v2.h,cublasCreate(0) + cudaFree(0)))
-ifeq ($(CUDA_FLAGS),)
-$(info note: building for the CPU only, since $(if $(NVCC_WORKS),$(CC) cannot link with cuBLAS from $(TOOLKIT); install it\
-  or set CUDA_HOME,$(NVCC) is older than CUDA 12 or rejects the C++ compiler; NVCCFLAGS=-ccbin=g++-12 names another))
+ifneq ($(filter-out $(TOOLKIT),$(CUDA_HOME)),)
+$(info note: CUDA_HOME=$(CUDA_HOME) has no bin/nvcc, so $(NVCC) is used)
+endif
+ifeq ($(NVCC_PATH),)
+$(info note: building for the CPU only, since there is no $(NVCC))
+else ifeq ($(NVCC_WORKS),)
+$(info note: building for the CPU only, since $(NVCC) is older than CUDA 12 or rejects the C++ compiler;\
+  NVCCFLAGS=-ccbin=g++-12 names another)
+else ifeq ($(CUDA_FLAGS),)
+$(info note: building for the CPU only, since $(CC) cannot link with cuBLAS from $(TOOLKIT); install it, or set CUDA_HOME)
 endif
 endif
 ifeq ($(CUDA)$(CUDA_FLAGS),1)
@@ -31,6 +39,9 @@ nccl_in = $(if $(wildcard $(1:%=%/include/nccl.h)),$(call nccl,$(1)))
 ifneq ($(NCCL),0)
 NCCL_FLAGS := $(or $(call nccl_in,$(NCCL_HOME)),$(call nccl,),\
                 $(call nccl_in,$(shell python3 -c 'import nvidia.nccl as n; print(list(n.__path__)[0])' 2> /dev/null)))
+ifneq ($(if $(findstring -I$(NCCL_HOME)/include,$(NCCL_FLAGS)),,$(NCCL_HOME)),)
+$(info note: NCCL_HOME=$(NCCL_HOME) has no include/nccl.h and lib/libnccl.so.2 of 2.18 or later, so it is not used)
+endif
 endif
 ifeq ($(NCCL)$(NCCL_FLAGS),1)
 $(error NCCL=1, but there is no NCCL of 2.18 or later; install libnccl-dev or a wheel, or set NCCL_HOME)

@@ -40,17 +40,19 @@ struct Gemm {
     const bf16 *a, *b;
     int m, n, k;                // the one that counts the rows may be an upper bound
     const int *a_rows, *b_rows; // if set, row r is a[a_rows[r]]; under AT_B, b's rows may be gathered instead
-    const int *offsets;
+    const int *offsets;         // and after them, the groups from the largest down
     int groups;
 };
 
 // An epilogue is handed eight adjacent elements of c, in bf16, by each lane of a warp; a quad has 32 columns of a row.
-// A lane that is not `inside` c gets a place that it may read, but must not write.
+// A lane that is not `inside` c must not write. What else an epilogue needs from memory it fetches apart, always from a
+// place inside, so that those loads can start early.
 struct NoEpilogue {
     static constexpr bool PAIRED = false;   // if so, it gets the same columns of both halves of c
     static constexpr bool REPLACES = false; // if so, c is its to write
-    __device__ void operator()(size_t /*row*/, int /*col*/, bool /*inside*/, Eight /*c*/, Eight /*second half*/) const {
-    }
+    __device__ int fetch(size_t /*row*/, int /*col*/) const { return 0; }
+    __device__ void operator()(size_t /*row*/, int /*col*/, bool /*inside*/, int /*fetched*/, Eight /*c*/,
+                               Eight /*second half*/) const {}
 };
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -64,10 +66,11 @@ struct Work {
 // Column tiles come first, so that blocks that run together share their rows and their group's weights in L2.
 // Were a group's first row tile numbered offsets[g] / M + g, each group would have room for its own, with at most one
 // to spare. So no prefix sum is needed: a block counts the groups that begin at or before it, and a spare one leaves.
+// Under AT_B a block takes as long as its group is large, so the largest go first and the small ones fill in.
 template <GemmForm FORM, class S> DEVICE bool find_work(Work &w, const Gemm &g) {
     int across = (g.n + S::N - 1) / S::N, down = (g.m + S::M - 1) / S::M, tile = blockIdx.x / across, begun = 0;
     for (int i = lane(); FORM != AT_B && i < g.groups; i += WARP) begun += g.offsets[i] / S::M + i <= tile;
-    w.group = FORM == AT_B ? tile / down : __reduce_add_sync(ALL_LANES, begun) - 1;
+    w.group = FORM == AT_B ? g.offsets[g.groups + 1 + tile / down] : __reduce_add_sync(ALL_LANES, begun) - 1;
     w.first = g.offsets[w.group], w.end = g.offsets[w.group + 1];
     w.col = blockIdx.x % across * S::N;
     w.row = FORM == AT_B ? tile % down * S::M : w.first + (tile - w.first / S::M - w.group) * S::M;
@@ -143,19 +146,23 @@ template <GemmForm FORM, class S, bool PAIRED> struct Operands {
 template <class Epilogue, int ROWS>
 DEVICE void finish_rows(const Sums<ROWS, 64> &sums, const Gemm &g, const Epilogue &epilogue, int row, int end,
                         int col) {
-    constexpr int HALVES = Epilogue::PAIRED ? 2 : 1;
+    constexpr int HALVES = Epilogue::PAIRED ? 2 : 1, ACROSS = 2 / HALVES, STEPS = ROWS / 8 * ACROSS, AHEAD = 4;
     const int width = g.n / HALVES;
-    UNROLLED for (int i = 0; i < sums.I; i++) {
-        UNROLLED for (int first = 0; first < 64 / HALVES; first += 32) {
-            int r = row + sums.row(i), c = col / HALVES + first + sums.eighth();
-            bool inside = r < end && c < width;
-            uint4 x[HALVES];
-            UNROLLED for (int half = 0; half < HALVES; half++) {
-                x[half] = sums.eight(i, first + 32 * half);
-                if (inside && !Epilogue::REPLACES) store((bf16 *)g.c + (size_t)r * g.n + half * width + c, x[half]);
-            }
-            epilogue(min(r, end - 1), min(c, width - 8), inside, widen(x[0]), widen(x[HALVES - 1]));
+    auto row_of = [&](int step) { return row + sums.row(step / ACROSS); };
+    auto col_of = [&](int step) { return col / HALVES + step % ACROSS * 32 + sums.eighth(); };
+    auto fetch = [&](int step) { return epilogue.fetch(min(row_of(step), end - 1), min(col_of(step), width - 8)); };
+    decltype(fetch(0)) fetched[STEPS];
+    UNROLLED for (int step = 0; step < AHEAD; step++) fetched[step] = fetch(step);
+    UNROLLED for (int step = 0; step < STEPS; step++) {
+        if (step + AHEAD < STEPS) fetched[step + AHEAD] = fetch(step + AHEAD);
+        const int r = row_of(step), c = col_of(step);
+        const bool inside = r < end && c < width;
+        uint4 x[HALVES];
+        UNROLLED for (int half = 0; half < HALVES; half++) {
+            x[half] = sums.eight(step / ACROSS, (step % ACROSS + half) * 32);
+            if (inside && !Epilogue::REPLACES) store((bf16 *)g.c + (size_t)r * g.n + half * width + c, x[half]);
         }
+        epilogue(r, c, inside, fetched[step], widen(x[0]), widen(x[HALVES - 1]));
     }
 }
 
@@ -243,7 +250,8 @@ template <class Epilogue> static __global__ void epilogue_kernel(Epilogue epilog
     int col = grid_thread() % threads * 8;
     bool inside = grid_thread() < m * threads && col < width;
     const bf16 *at = c + row * n + (col = min(col, width - 8));
-    epilogue(row, col, inside, inside ? load(at) : 0, inside && Epilogue::PAIRED ? load(at + width) : 0);
+    const uint4 first = load_if(inside, at), second = load_if(inside && Epilogue::PAIRED, at + width);
+    epilogue(row, col, inside, epilogue.fetch(row, col), widen(first), widen(second));
 }
 
 // Here the offsets are on the host, the count of rows is exact, and gathered rows are copied to `scratch` first.

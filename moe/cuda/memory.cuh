@@ -5,13 +5,6 @@
 // ---------------------------------------------------------------------------------------------------------------------
 // Where things are
 
-static std::vector<const Tensor *> tensors_of(const Model *m, size_t layer) {
-    std::vector<const Tensor *> found;
-    for (const Tensor *t = m->plan->tensors.at; t < m->plan->tensors.at + m->plan->tensors.count; t++)
-        if (t->layer == layer) found.push_back(t);
-    return found;
-}
-
 static Parameters *parameters_of(Model *m, const Tensor *t) {
     return t->place == OUTER ? static_cast<Parameters *>(m) : &m->layers[t->layer];
 }
@@ -62,6 +55,7 @@ static void allocate_parameters(Model *m) {
     for (const Tensor *t = plan->tensors.at; t < plan->tensors.at + plan->tensors.count; t++) {
         Parameters *p = parameters_of(m, t);
         size_t first = local_slice(plan, WEIGHTS, t).first;
+        m->buckets[plan->sharding.of[t->index].bucket].tensors.push_back(t);
         if (stays_fp32(t)) arena.take(*tensor_in(&p->exact, t), FOR_WEIGHTS, t->size);
         if (arena.measure_only) continue;
         *(bf16 **)((char *)&p->w + t->field) = rounded(m, t, first);
@@ -91,9 +85,9 @@ static void allocate_activations(Model *m) {
         }
         if (share ? i == 0 && E : is_moe_layer(c, i)) {
             l.rows.experts = E / ep, l.sent.experts = ep;
-            keep(l.rows.offsets, E / ep + 1), keep(l.rows.of_slot, m->capacity.received * K);
+            keep(l.rows.offsets, offsets_size(E / ep)), keep(l.rows.of_slot, m->capacity.received * K);
             keep(l.rows.token, R), keep(l.rows.gate, R), keep(l.expert_h, R * 2 * c->expert_dim);
-            keep(l.sent.offsets, ep + 1), keep(l.sent.token, S), keep(l.sent.of_slot, S);
+            keep(l.sent.offsets, offsets_size(ep)), keep(l.sent.token, S), keep(l.sent.of_slot, S);
             keep(l.guests, ep > 1 ? m->capacity.received * C : 0);
             m->arena.pin(l.rows.host_offsets, m->plan->gemm == GEMM_CUBLAS ? E / ep + 1 : 0);
         }
@@ -158,6 +152,7 @@ static Memory model_measure(const Plan *plan) {
 }
 
 static void *model_create(const Plan *plan) {
+    Watch watch("taking the GPU's memory");
     Model *m = model_build(plan, false);
     const Plan *real = plan->stands_for ? plan->stands_for : plan;
     const Config *c = &real->config;
@@ -174,6 +169,7 @@ static void *model_create(const Plan *plan) {
 
 static void model_destroy(void *model) {
     Model *m = (Model *)model;
+    Watch watch("freeing the GPU's memory");
     finish_work(), host_wait(gpu.comm);
     m->arena.free_all();
     delete m;

@@ -35,14 +35,14 @@ static void connect_ranks(Layout layout, size_t comm_sms) {
     config.maxCTAs = (int)comm_sms;
     if (layout.rank == 0) NCCL(ncclGetUniqueId(&id));
     gpu.host.broadcast(&id, sizeof id);
-    gpu.host.watch("starting NCCL");
+    Watch watch("starting NCCL");
     NCCL(ncclCommInitRankConfig(&nccl.everyone, (int)layout.ranks, id, (int)layout.rank, &config));
     if (layout.ep > 1 && layout.ep < layout.ranks) {
         NCCL(ncclCommSplit(nccl.everyone, (int)expert_group(layout).first, (int)layout.rank, &nccl.experts, &config));
         NCCL(ncclCommSplit(nccl.everyone, (int)expert_replicas(layout).first, (int)layout.rank, &nccl.replicas,
                            &config));
     }
-    gpu.host.watch(nullptr);
+
     nccl.ranks = layout.ranks;
     gpu.check_peers = check_peers;
     CUDA(cublasSetSmCountTarget(gpu.blas, (int)(gpu.card.sms - comm_sms)));
@@ -118,9 +118,3 @@ static void wait_for_comm(const char *name) {
     follow(gpu.compute, gpu.comm);
     stop_waiting(name);
 }
-
-// For as long as it lives, a call that blocks because other ranks have stalled will end the run in time.
-struct Watch {
-    explicit Watch(const char *what) { gpu.host.watch(what); }
-    ~Watch() { gpu.host.watch(nullptr); }
-};

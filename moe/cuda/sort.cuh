@@ -62,6 +62,13 @@ static __global__ void scan_counts_kernel(int *offsets, int *counts, size_t chun
     through += lanes_sum(lane() < warp() ? of_warp : 0);
     if (g < groups) offsets[g + 1] = through;
     if (g == 0) offsets[0] = 0;
+
+    __shared__ int totals[SORT_KEYS];
+    totals[g] = total;
+    __syncthreads();
+    int larger = 0;
+    for (int other = 0; g < groups && other < groups; other++) larger += totals[other] + (other < g) > total;
+    if (g < groups) offsets[groups + 1 + larger] = g;
 }
 
 template <class Put>
@@ -71,6 +78,9 @@ static __global__ void place_items_kernel(Put put, const int *offsets, const int
     walk_chunk(next, items, [&](size_t i, int place) { put(items.item(i), place); });
 }
 
+static size_t offsets_size(size_t groups) { return 2 * groups + 1; }
+
+// After the offsets come the keys, from the commonest down.
 // Items with key g get places offsets[g] to offsets[g + 1], and put(item, place) is called on the device for each.
 template <class Put> static void sort_by_key(Put put, int *offsets, int *scratch, Items items, size_t groups) {
     size_t chunks = ceil_div(items.count, SORT_CHUNK);
@@ -84,7 +94,7 @@ struct PutInOrder {
     __device__ void operator()(int item, int place) const { order[place] = item; }
 };
 
-static size_t order_scratch(size_t n) { return 2 * n + SORT_KEYS + 1 + sort_scratch(n); }
+static size_t order_scratch(size_t n) { return 2 * n + offsets_size(SORT_KEYS) + sort_scratch(n); }
 
 // The n items in the order of their keys, which are below `limit`: a pass for each digit, the lowest first.
 // The result lies in the scratch.
@@ -93,7 +103,7 @@ static const int *order_by_key(int *scratch, const int *keys, size_t n, size_t l
     for (int shift = 0; !order || (limit - 1) >> shift; shift += SORT_BITS) {
         Items items = {keys, order, (int)n, shift};
         order = order == scratch ? scratch + n : scratch;
-        sort_by_key(PutInOrder{order}, offsets, offsets + SORT_KEYS + 1, items, SORT_KEYS);
+        sort_by_key(PutInOrder{order}, offsets, offsets + offsets_size(SORT_KEYS), items, SORT_KEYS);
     }
     return order;
 }

@@ -82,8 +82,15 @@ DEVICE void store(float *at, float first, float second) {
 }
 DEVICE void store(bf16 *at, Eight x) { store(at, narrow(x)); }
 
-// For what the kernel does not write, so that the compiler may move this load ahead of its stores.
-DEVICE Eight load_constant(const bf16 *at) { return widen(__ldg((const uint4 *)at)); }
+// Zeros unless it is `there`. Spelled out, since a branch would make the warp wait for each load before the next.
+DEVICE uint4 load_if(bool there, const bf16 *at) {
+    uint4 x = {};
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+                 : "l"(at), "r"((int)there)
+                 : "memory");
+    return x;
+}
 
 DEVICE Eight load(const float *at) {
     const float4 a = ((const float4 *)at)[0], b = ((const float4 *)at)[1];
@@ -104,6 +111,12 @@ template <class T> DEVICE T lanes_sum(T x, int lanes = WARP) {
     unsigned run = ALL_LANES >> (WARP - lanes) << (lane() & -lanes);
     UNROLLED for (int step = 1; step < WARP; step *= 2) if (step < lanes) x += __shfl_xor_sync(run, x, step);
     return x;
+}
+
+// The same over each quad, when the whole warp takes part, which spares a test of who is there.
+DEVICE float quad_sum(float x) {
+    x += __shfl_xor_sync(ALL_LANES, x, 1);
+    return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
 DEVICE float lanes_max(float x, int lanes = WARP) {
@@ -169,12 +182,16 @@ struct Sum {
     int K;
 
     __device__ __forceinline__ Eight at(size_t n, int c, size_t C) const {
+        const uint4 own = load_if(a, a + n * C + c), second = load_if(b, b + n * C + c);
         Eight sum = 0;
-#pragma unroll 4
-        for (int k = 0; k < K; k++)
-            if (int row = of_slot[n * K + k]; row >= 0) sum += load(rows + row * C + c);
-        if (b) sum += load(b + n * C + c);
-        return a ? sum + load(a + n * C + c) : sum;
+        for (int first = 0; first < K; first += 4) { // four loads in flight
+            int row[4];
+            uint4 x[4];
+            UNROLLED for (int i = 0; i < 4; i++) row[i] = first + i < K ? of_slot[n * K + first + i] : -1;
+            UNROLLED for (int i = 0; i < 4; i++) x[i] = load_if(row[i] >= 0, rows + row[i] * C + c);
+            UNROLLED for (int i = 0; i < 4; i++) sum += widen(x[i]);
+        }
+        return sum + widen(second) + widen(own);
     }
 };
 

@@ -95,6 +95,7 @@ def test_build_without_nccl(tmp_path):
     assert "nccl" not in make(copy_of_the_project(tmp_path), "train_moe", "NCCL=0", ONLY_PTX)
     assert "device      cuda" in succeeded(train("", tmp_path, tmp_path / "train_moe"))
     check_refused(train("--gpus 2", tmp_path, tmp_path / "train_moe"), "need NCCL", "NCCL_HOME")
+    assert "left out" in succeeded(run("./test_moe cuda_evaluation_and_sampling", tmp_path, CUDA_VISIBLE_DEVICES=0))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,8 @@ def test_build_finds_nccl_elsewhere(tmp_path):
     source = b"int ncclCommSplit() { return 0; }"
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", wheel / "lib/libnccl.so.2"], input=source, check=True)
     words = ("-n", f"BIN={tmp_path}", "MPI=0")
-    assert "WITH_NCCL" not in make(ROOT, *words, CPATH=tmp_path)
+    commands = make(ROOT, *words, CPATH=tmp_path, NCCL_HOME="/nowhere")
+    assert "WITH_NCCL" not in commands and "NCCL_HOME=/nowhere has no" in commands
     for env in ({"NCCL_HOME": wheel}, {"PYTHONPATH": tmp_path, "CPATH": tmp_path}):
         commands = make(ROOT, *words, **env)
         assert f"-DWITH_NCCL -I{wheel}/include" in commands and f"-rpath,{wheel}/lib," in commands
@@ -160,12 +162,12 @@ FAULTS = [
     (
         "train_moe.cu",
         "reduce_scatter(m->buckets",
-        'if (!fault("replica") || bucket % 2 == 0) reduce_scatter(m->buckets',
+        'if (!fault("replica") || bucket != expert_bucket(1)) reduce_scatter(m->buckets',
     ),
     (
         "train_moe.cu",
-        "all_gather(m->buckets[2 * layer + 1]",
-        'if (!fault("stale")) all_gather(m->buckets[2 * layer + 1]',
+        "all_gather(m->buckets[bucket]",
+        'if (!fault("stale") || bucket != expert_bucket(1)) all_gather(m->buckets[bucket]',
     ),
     (
         "train_moe.cu",
@@ -249,7 +251,7 @@ def test_gpu_report_goes_on_past_failures(tmp_path):
         f"{sys.executable} -S {ROOT}/dev/gpu_report.py --toy --seconds 12 --bench {ROOT}/build/bench_experts", tmp_path
     )
     report = (tmp_path / "gpu-report.md").read_text()
-    assert result.returncode == 1 and "These parts failed: Machine, Tests, Whole steps." in report
+    assert result.returncode == 1 and "These parts failed: Machine, Tests, Whole steps, Several GPUs." in report
     assert all(
         part in report for part in ("no card", "ran out of time", "| balanced | small |", "| fine | mma | FAILED")
     )

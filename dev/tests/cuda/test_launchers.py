@@ -128,3 +128,14 @@ def test_slow_save_is_not_a_dead_rank(tmp_path, expected):
         for r in range(2)
     ]
     assert [finish(task).returncode for task in tasks] == [0, 0] and weights(tmp_path) == expected
+
+
+@pytest.mark.parametrize("call", ["cublasCreate_v2", "ncclCommInitRankConfig", "ncclAllGather", "ncclCommDestroy"])
+def test_call_that_never_returns(tmp_path, call):
+    stuck = f"#include <unistd.h>\nint {call}(void) {{ for (;;) pause(); }}\n"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "stuck.so"], input=stuck.encode(), check=True
+    )
+    limit = 4 if call == "ncclCommDestroy" else 1  # the simulator needs that long for the steps before it
+    result = run(f"{JOB} --gpus 2", tmp_path, TRAIN_MOE_TIMEOUT=limit, LD_PRELOAD=tmp_path / "stuck.so")
+    check_refused(result, "has taken over", "though all ranks are alive")
