@@ -3,7 +3,7 @@
 # make test-all     and every CUDA test in every layout, on each simulated architecture and several seeds
 # make gpu-report   tests and times a real GPU, into gpu-report.md
 # make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
-# make lint         the formatters, linters and type checker
+# make lint         the formatters, linters and type checker; lint-cuda runs clang-tidy on the CUDA code
 #
 # OPENMP=0 builds without threads, MPI=0 without CPU ranks, CUDA=0 without GPUs, and NCCL=0 for one GPU only.
 # ARCH= replaces the flags for this machine's own CPU, as in ARCH=-march=x86-64-v3, and CUDA_ARCHS="80 90" its GPU.
@@ -57,7 +57,7 @@ SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
 CUDA_SOURCES := $(wildcard moe/cuda/*.cuh) train_moe.cu
 TESTS := test_moe.c $(wildcard dev/tests/*.h)
 
-.PHONY: all test test-all gpu-report lint clean FORCE
+.PHONY: all test test-all gpu-report lint lint-cuda clean FORCE
 .DELETE_ON_ERROR:
 all: $(BIN)/train_moe
 
@@ -110,6 +110,16 @@ lint: $(GENERATED)/own_source.inc
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)
+
+# This needs a clang-tidy that knows the toolkit: 21 for CUDA 13, and even that asks for a header which 13 has dropped.
+# Kernels count in ints, from thread indices that are unsigned; enums are shared with C; and to clang's host pass,
+# any two asm statements look alike.
+CUDA_TIDY ?= clang-tidy
+lint-cuda:
+	@mkdir -p $(GENERATED)/dropped && touch $(GENERATED)/dropped/texture_fetch_functions.h
+	$(CUDA_TIDY) --quiet --checks=-bugprone-narrowing-conversions,-performance-enum-size,-bugprone-branch-clone \
+	    dev/tests/cuda_kernels.cu dev/bench_experts.cu -- -x cuda --cuda-host-only --cuda-path=$(TOOLKIT) -nocudalib \
+	    -std=c++17 -DWITH_NCCL -Wno-unknown-cuda-version -idirafter $(GENERATED)/dropped -idirafter $(TOOLKIT)/include/cccl
 
 clean:
 	rm -rf build train_moe test_moe *.dSYM

@@ -56,9 +56,8 @@ static double median_ms(const std::function<void()> &work, size_t repeats) {
 
 int main(int argc, char **argv) {
     size_t sizes[6];
-    for (int i = 0; i < 6; i++)
-        if (argc != 7 || !(sizes[i] = strtoull(argv[i + 1], nullptr, 10)))
-            die("usage: bench_experts TOKENS DIM EXPERT_DIM EXPERTS TOP_K REPEATS");
+    for (int i = 0; i < 6; i++) sizes[i] = argc == 7 ? strtoull(argv[i + 1], nullptr, 10) : 0;
+    if (std::count(sizes, sizes + 6, 0)) die("usage: bench_experts TOKENS DIM EXPERT_DIM EXPERTS TOP_K REPEATS");
     const size_t N = sizes[0], C = sizes[1], H = sizes[2], E = sizes[3], K = sizes[4], R = N * K;
     if (C % 8 || H % 8 || K > E || E > MAX_GPU_EXPERTS || R > INT32_MAX) die("the GPU kernels do not take this shape");
     Host host = {};
