@@ -508,7 +508,7 @@ template <GemmForm FORM, class Epilogue = NoEpilogue>
 static void grouped_gemm(const Experts &e, Product product, Gemm g, Epilogue epilogue = {}) {
     const int one_group[] = {0, (int)e.rows.count};
     const Method method = e.methods.of[product];
-    g.groups = (int)e.rows.experts;
+    g.groups = e.rows.offsets ? (int)e.rows.experts : 1;
     g.offsets = method != CUBLAS_LOOP ? e.rows.offsets : e.rows.offsets ? e.rows.host_offsets : one_group;
     if (method == CUBLAS_LOOP) looped_gemm<FORM>(g, epilogue, e.copies);
     else tiled_gemm<FORM>(method, g, epilogue);
@@ -739,7 +739,7 @@ constexpr size_t NORM_CHUNK = 1 << 16; // elements of the gradient whose squares
 
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
     int H = (int)mlp_width(m->c, l - m->layers.data());
-    return {{N, 1}, l->w.mlp_up, l->w.mlp_down, (int)m->c->dim, H, l->mlp_h, m->s.a, m->s.dh};
+    return {{N}, l->w.mlp_up, l->w.mlp_down, (int)m->c->dim, H, l->mlp_h, m->s.a, m->s.dh};
 }
 
 static Experts experts_of(const Model *m, const Layer *l) {

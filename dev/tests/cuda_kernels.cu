@@ -123,7 +123,7 @@ void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config
     Rows rows = {R, E, b.scratch<int>(offsets_size(E)), b.scratch<int>(R), b.scratch<float>(R), b.scratch<int>(R)};
     b.arena.pin(rows.host_offsets, method == CUBLAS_LOOP ? E + 1 : 0);
     sort_rows(rows, b.scratch<int>(sort_scratch(R)), b.in<int>(t.ids, R), b.in<float>(t.gates, R), N, K);
-    if (method == CUBLAS_LOOP) rows.count = rows.host_offsets[E];
+    if (rows.host_offsets) rows.count = rows.host_offsets[E];
 
     bf16 *x = b.scratch<bf16>((skip + 2 * N) * C), *dout = x + N * C, *y = b.scratch<bf16>(R * C);
     copy(x + skip * C, b.in<bf16>(t.x, N * C), N * C), copy(dout + skip * C, b.in<bf16>(t.dout, N * C), N * C);
