@@ -1,5 +1,6 @@
 # make train_moe    the trainer, with the CUDA model if there is nvcc
-# make test         its tests
+# make moe_tokenize the tokenizer's program
+# make test         the tests
 # make test-all     and every CUDA test in every layout, on each simulated architecture and several seeds
 # make gpu-report   tests and times a real GPU, into gpu-report.md
 # make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
@@ -59,7 +60,9 @@ TESTS := test_moe.c $(wildcard dev/tests/*.h)
 
 .PHONY: all test test-all gpu-report lint lint-cuda clean FORCE
 .DELETE_ON_ERROR:
-all: $(BIN)/train_moe
+all: $(BIN)/train_moe $(BIN)/moe_tokenize
+
+
 
 $(BIN)/train_moe: $(GENERATED)/train_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/train_moe.cu.o)
 $(BIN)/test_moe: $(GENERATED)/test_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/cuda_kernels.cu.o)
@@ -71,6 +74,10 @@ $(GENERATED)/train_moe.o $(GENERATED)/test_moe.o: $(GENERATED)/%.o: %.c $(SOURCE
 	$(COMPILE) -c $< -o $@
 $(GENERATED)/test_moe.o: $(TESTS)
 
+# It uses a part of the headers that it shares with the trainer, and neither MPI nor CUDA.
+$(BIN)/moe_tokenize: tokenizer/moe_tokenize.c $(SOURCES) $(GENERATED)/command
+	$(COMPILE) -Wno-unused-function $< -o $@ $(OPENMP_FLAGS) $(LDFLAGS) -lm
+
 vpath %.cu dev dev/tests
 $(GENERATED)/%.cu.o: %.cu $(CUDA_SOURCES) $(SHARED_HEADERS) $(GENERATED)/cuda-command
 	$(NVCC_COMPILE) -c $< -o $@
@@ -79,7 +86,7 @@ $(GENERATED)/cuda_kernels.cu.o: dev/tests/cuda_kernels.h
 # The text that ./train_moe learns when it is given none.
 $(GENERATED)/own_source.inc: $(SOURCES)
 	@mkdir -p $(GENERATED)
-	@cat $(SOURCES) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
+	@cat $(filter-out tokenizer/unicode.h,$(SOURCES)) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
 
 # These change when a command does, so that a changed variable rebuilds.
 remember = mkdir -p $(GENERATED) && { echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@; }
@@ -91,7 +98,7 @@ $(GENERATED)/cuda-command: FORCE
 	@$(call remember,$(NVCC_COMPILE))
 
 # RUNNER is an emulator, for programs that were built for another machine.
-test: $(BIN)/train_moe $(BIN)/test_moe $(if $(SIMULATE),gpusim)
+test: all $(BIN)/test_moe $(if $(SIMULATE),gpusim)
 	RUNNER='$(RUNNER)' $(SIMULATE) $(RUNNER) $(BIN)/test_moe
 
 test-all: test gpusim
@@ -103,10 +110,10 @@ gpu-report:
 	python3 dev/gpu_report.py --programs $(BIN) --bench $(GENERATED)/bench_experts $(REPORT_FLAGS)
 
 lint: $(GENERATED)/own_source.inc
-	clang-format --dry-run --Werror $(SOURCES) $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
-	clang-tidy --quiet train_moe.c test_moe.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
+	clang-format --dry-run --Werror $(SOURCES) tokenizer/moe_tokenize.c $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
+	clang-tidy --quiet train_moe.c test_moe.c tokenizer/moe_tokenize.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
 	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE) -DWITH_NCCL
-	shellcheck .ci/run dev/test_all.sh dev/gpusim/run dev/gpusim/stubs.sh
+	shellcheck .ci/run scripts/* dev/test_all.sh dev/gpusim/run dev/gpusim/stubs.sh
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)
@@ -122,6 +129,6 @@ lint-cuda:
 	    -std=c++17 -DWITH_NCCL -Wno-unknown-cuda-version -idirafter $(GENERATED)/dropped -idirafter $(TOOLKIT)/include/cccl
 
 clean:
-	rm -rf build train_moe test_moe *.dSYM
+	rm -rf build train_moe moe_tokenize test_moe *.dSYM
 
 include dev/gpusim/gpusim.mk

@@ -27,10 +27,10 @@ static const char *const variants[] = {
 typedef struct {
     int count;
     char *at[128];
-} Words;
+} Arguments;
 
-static Words split(const char *flags) {
-    Words words = {1, {"train_moe"}};
+static Arguments split(const char *flags) {
+    Arguments words = {1, {"train_moe"}};
     char *copy = memcpy(take(strlen(flags) + 1, 1), flags, strlen(flags) + 1);
     for (char *word = strtok(copy, " "); word; word = strtok(NULL, " ")) words.at[words.count++] = word;
     return words;
@@ -38,7 +38,7 @@ static Words split(const char *flags) {
 
 // The run that these flags ask for, with its model built but no data or output.
 static Run *bare_run(const char *flags) {
-    Words words = split(flags);
+    Arguments words = split(flags);
     Run *run = take(1, sizeof *run);
     *run = (Run){.options = options_parse(words.count, words.at), .device = {&cpu_backend, &run->plan, NULL}};
     choose_model(run);
@@ -366,8 +366,8 @@ TEST(idle_expert) {
 TEST(initial_weights) {
     Run *run = bare_run(SMALL "--family glm4_moe --dim 64 --expert-dim 64 --layers 3"),
         *other = bare_run(SMALL "--family glm4_moe --dim 64 --expert-dim 64 --layers 3");
-    initialize_weights(run->device, 1);
-    initialize_weights(other->device, 2);
+    initialize_weights(run->device, 1, false);
+    initialize_weights(other->device, 2, false);
     FOR_TENSORS(t, run) {
         const float *w = state_of(run, WEIGHTS, t);
         float *part = nans(2);
@@ -508,6 +508,7 @@ TEST(step_that_is_not_finite_changes_nothing) {
 #include "dev/tests/data.h"
 #include "dev/tests/formats.h"
 #include "dev/tests/layout.h"
+#include "dev/tests/tokenizer.h"
 #ifdef OPEN_MPI
 #include "dev/tests/ranks.h"
 #endif

@@ -109,10 +109,11 @@ static inline Slice take_slice(Slice *rest) {
     return taken;
 }
 
-static inline void initialize_weights(Device d, uint64_t seed) {
+// All of them, or only the routers, which are all that an upcycled model lacks.
+static inline void initialize_weights(Device d, uint64_t seed, bool only_routers) {
     float *values = (float *)allocate(SLICE_LIMIT, sizeof *values);
     for (const Tensor *t = d.plan->tensors.at; t < d.plan->tensors.at + d.plan->tensors.count; t++)
-        for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
+        for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count && (t->role == ROUTER || !only_routers);) {
             Slice slice = take_slice(&rest);
             initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
             d.backend->write(d.model, WEIGHTS, t, slice, values);

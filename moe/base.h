@@ -18,6 +18,9 @@
 static_assert(sizeof(size_t) == 8, "sizes and offsets need a 64-bit machine");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read and written in the machine's byte order");
 
+#ifndef PROGRAM
+#define PROGRAM "train_moe"
+#endif
 #define VERSION "0.1.0"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
@@ -44,7 +47,7 @@ PRINTF_LIKE(1) __attribute__((noreturn)) static inline void die(const char *form
     va_end(args);
     fflush(stdout);
     if (on_die) on_die(message);
-    fprintf(stderr, "train_moe: %s\n", message);
+    fprintf(stderr, PROGRAM ": %s\n", message);
     exit(1);
 }
 

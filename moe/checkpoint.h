@@ -83,9 +83,7 @@ static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, con
 }
 
 static bool is_checkpoint_file(const char *name) {
-    for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
-        if (equal(name, tokenizer_files[i])) return true;
-    return equal(name, "config.json") || equal(name, state_files[WEIGHTS]) ||
+    return is_tokenizer_file(name) || equal(name, "config.json") || equal(name, state_files[WEIGHTS]) ||
            equal(name, "model.safetensors.index.json") || fnmatch("model-[0-9]*-of-*[0-9].safetensors", name, 0) == 0 ||
            ends_with(name, ".partial");
 }
@@ -132,9 +130,9 @@ static void write_descriptions(JsonWriter *checksums, const char *folder, const 
     FILE *f = print_into(&printed);
     config_write(f, &plan->config, tokenizer, o->aux_loss);
     write_printed(f, &printed, folder, "config.json");
-    if (tokenizer->files[0].at) write_listed(checksums, folder, tokenizer_files[0], tokenizer->files[0]);
-    for (size_t i = 1; i < LENGTH(tokenizer_files); i++)
-        if (tokenizer->files[i].at) write_file(text("%s/%s", folder, tokenizer_files[i]).s, tokenizer->files[i]);
+    if (tokenizer->size)
+        write_listed(checksums, folder, tokenizer_files[TOKENIZER_JSON], tokenizer->files[TOKENIZER_JSON]);
+    tokenizer_save(tokenizer, folder, TOKENIZER_JSON + 1);
     f = print_into(&printed);
     write_trainer_state(f, plan, o, tokenizer, progress, data);
     fclose(f);

@@ -31,6 +31,16 @@ static inline bool same_place(const char *a, const char *b) {
     return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
 }
 
+// In nanoseconds.
+static inline uint64_t modified_at(const struct stat *s) {
+#ifdef __APPLE__
+    const struct timespec t = s->st_mtimespec;
+#else
+    const struct timespec t = s->st_mtim;
+#endif
+    return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
+}
+
 static inline Text absolute_path(const char *path) {
     Text here;
     return *path == '/' || !getcwd(here.s, sizeof here.s) ? text("%s", path) : text("%s/%s", here.s, path);
@@ -38,9 +48,8 @@ static inline Text absolute_path(const char *path) {
 
 static inline void check_write(bool ok, const char *path) {
     if (!ok)
-        die("%s: cannot write: %s; make room or mend the permissions. Earlier checkpoints are whole, and --resume goes "
-            "on from the newest",
-            path, strerror(errno));
+        die("%s: cannot write: %s; make room or mend the permissions%s", path, strerror(errno),
+            equal(PROGRAM, "train_moe") ? ". Earlier checkpoints are whole, and --resume goes on from the newest" : "");
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

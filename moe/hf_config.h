@@ -1,6 +1,6 @@
 // config.json, as transformers reads and writes it. What we could not compute exactly is refused by its key.
 #pragma once
-#include "../tokenizer/bytes.h"
+#include "../tokenizer/tokenizer.h"
 #include "config.h"
 
 // A model_type, with the values that transformers assumes when a key is absent.
@@ -212,9 +212,11 @@ static void write_experts(JsonWriter *w, const Config *c, const ModelType *type,
     }
 }
 
-static void write_token_id(JsonWriter *w, const char *key, size_t id) {
-    if (id == SIZE_MAX) fputs("null", json_key(w, key)); // when absent, it would be another model's
-    else json_put_count(w, key, id);
+// When absent, it would be another model's.
+static void write_token_ids(JsonWriter *w, const char *key, FewIds ids) {
+    fputs(ids.count > 1 ? "[" : ids.count ? "" : "null", json_key(w, key));
+    for (size_t i = 0; i < ids.count; i++) fprintf(w->f, "%s%zu", i ? ", " : "", ids.at[i]);
+    if (ids.count > 1) fputc(']', w->f);
 }
 
 static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, double aux_loss) {
@@ -238,9 +240,9 @@ static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, d
     json_put_count(&w, "max_position_embeddings", c->max_positions);
     json_put_bool(&w, "tie_word_embeddings", c->tie_embeddings);
     if (c->family == MIXTRAL && c->experts) fputs("null", json_key(&w, "sliding_window"));
-    write_token_id(&w, "bos_token_id", tokenizer->bos);
-    write_token_id(&w, "eos_token_id", tokenizer->eos);
-    write_token_id(&w, "pad_token_id", SIZE_MAX);
+    write_token_ids(&w, "bos_token_id", tokenizer->bos);
+    write_token_ids(&w, "eos_token_id", tokenizer->eos);
+    write_token_ids(&w, "pad_token_id", tokenizer->pad);
     json_put_string(&w, "torch_dtype", "float32");
     json_put_string(&w, "transformers_version", "4.57.1");
     json_end(&w);

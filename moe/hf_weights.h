@@ -26,7 +26,9 @@ typedef struct {
 static Text entry_name(const Config *c, const ModelType *type, const Tensor *t, const char *part, const char *expert) {
     if (t->place == OUTER) return text("%s", part);
     const char *shared = is_type(type, "qwen2_moe") ? "shared_expert." : "shared_experts.";
-    Text name = replace(part, "*", t->place == PER_EXPERT ? expert : is_moe_layer(c, t->layer) ? shared : "");
+    bool dense =
+        !type->experts_key || !is_moe_layer(c, t->layer); // a dense file's MLP is every expert of an upcycled model
+    Text name = replace(part, "*", dense ? "" : t->place == PER_EXPERT ? expert : shared);
     static const char *const mixtral[][2] = {
         {"mlp.", "block_sparse_moe."}, {"gate_proj", "w1"}, {"down_proj", "w2"}, {"up_proj", "w3"}};
     for (size_t i = 0; is_type(type, "mixtral") && i < LENGTH(mixtral); i++)
@@ -60,7 +62,7 @@ static Entries list_entries(const Plan *plan, const ModelType *type, State state
     Entries list = {0};
     bool qwen2 = state == WEIGHTS && is_type(type, "qwen2_moe");
     for (const Tensor *t = plan->tensors.at; t < plan->tensors.at + plan->tensors.count; t++) {
-        if (t->role == BIAS && state != WEIGHTS) continue;
+        if ((t->role == BIAS && state != WEIGHTS) || (t->role == ROUTER && !type->experts_key)) continue;
         for (size_t expert = 0, first = 0; expert < t->count; expert++)
             for (size_t i = 0; i < MAX_PARTS && t->parts[i].name; i++) {
                 size_t rows = t->parts[i].rows;

@@ -10,6 +10,7 @@ typedef struct Json {
     JsonType type;
     char *key;     // in an object
     char *string;  // a string's content, or a scalar as it was spelled
+    size_t size;   // of a string, which may hold a NUL
     double number; // 0 or 1 for a bool
     struct Json *first, *next;
 } Json;
@@ -31,6 +32,7 @@ static void json_free(Json *j) {
 
 typedef struct {
     const char *at, *error;
+    bool as_python; // writes it, with NaN and Infinity
 } JsonParser;
 
 static bool json_accept(JsonParser *p, const char *token) {
@@ -54,14 +56,14 @@ static long json_unit(const char *s) {
 }
 
 // Starts after the opening quote.
-static char *json_parse_string(JsonParser *p) {
+static char *json_parse_string(JsonParser *p, size_t *size) {
     static const char escapes[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     size_t span = 0;
     while (p->at[span] && p->at[span] != '"') span += p->at[span] == '\\' && p->at[span + 1] ? 2 : 1;
     char *string = allocate(span + 1, 1), *out = string;
     while (!p->error && *p->at != '"') {
         const char *escape = *p->at == '\\' && p->at[1] ? strchr(escapes, p->at[1]) : NULL;
-        if ((unsigned char)*p->at < ' ') p->error = "a string is not closed";
+        if ((unsigned char)*p->at < ' ') p->error = "a string is not closed, or holds a control character";
         else if (*p->at != '\\') *out++ = *p->at++;
         else if (escape) *out++ = meanings[escape - escapes], p->at += 2;
         else if (json_unit(p->at) < 0) p->error = "an unknown escape";
@@ -72,6 +74,7 @@ static char *json_parse_string(JsonParser *p) {
         }
     }
     if (!p->error) p->at++;
+    *size = (size_t)(out - string);
     return string;
 }
 
@@ -79,6 +82,8 @@ static void json_parse_scalar(JsonParser *p, Json *j) {
     const char *start = p->at;
     if (json_accept(p, "true")) j->type = JSON_BOOL, j->number = 1;
     else if (json_accept(p, "false")) j->type = JSON_BOOL;
+    else if (p->as_python && (json_accept(p, "NaN") || json_accept(p, "Infinity") || json_accept(p, "-Infinity")))
+        j->type = JSON_NULL;
     else if (!json_accept(p, "null")) {
         char *end;
         j->type = JSON_NUMBER;
@@ -93,7 +98,7 @@ static void json_parse_scalar(JsonParser *p, Json *j) {
 static Json *json_parse_value(JsonParser *p, size_t depth) {
     Json *j = allocate(1, sizeof *j);
     if (depth > JSON_MAX_DEPTH) p->error = "it is nested too deeply";
-    else if (json_accept(p, "\"")) j->type = JSON_STRING, j->string = json_parse_string(p);
+    else if (json_accept(p, "\"")) j->type = JSON_STRING, j->string = json_parse_string(p, &j->size);
     else if (json_accept(p, "[")) j->type = JSON_ARRAY;
     else if (json_accept(p, "{")) j->type = JSON_OBJECT;
     else json_parse_scalar(p, j);
@@ -105,7 +110,7 @@ static Json *json_parse_value(JsonParser *p, size_t depth) {
         if (j->first) json_expect(p, ",", "a comma or closing bracket is missing");
         if (j->type == JSON_OBJECT) {
             json_expect(p, "\"", "a key in double quotes is missing");
-            if (!p->error) key = json_parse_string(p);
+            if (!p->error) key = json_parse_string(p, &(size_t){0});
             json_expect(p, ":", "a colon is missing");
         }
         *tail = p->error ? allocate(1, sizeof *j) : json_parse_value(p, depth + 1);
@@ -114,29 +119,49 @@ static Json *json_parse_value(JsonParser *p, size_t depth) {
     return j;
 }
 
-// The text must be one object. Returns NULL if it is not, and says why.
+// The text must be one object. Returns NULL if it is not.
+static Json *json_parse_whole(JsonParser *p, Bytes source) {
+    json_accept(p, "\xEF\xBB\xBF");
+    Json *j = json_parse_value(p, 0);
+    if (!p->error && j->type != JSON_OBJECT) p->error = "it is not an object";
+    if (!p->error && json_accept(p, "") && p->at != source.at + source.size) p->error = "more follows the object";
+    return p->error ? json_free(j), NULL : j;
+}
+
+// A line of JSONL.
+static Json *json_parse_record(Bytes line, const char **error) {
+    JsonParser p = {line.at, NULL, true};
+    Json *j = json_parse_whole(&p, line);
+    *error = p.error;
+    return j;
+}
+
+// A file's content. Returns NULL if it is not one object, and says why.
 static Json *json_try_parse(Bytes source, Text *why) {
-    JsonParser p = {source.at, NULL};
-    json_accept(&p, "\xEF\xBB\xBF");
-    Json *j = json_parse_value(&p, 0);
-    if (!p.error && j->type != JSON_OBJECT) p.error = "it is not an object";
-    if (!p.error && json_accept(&p, "") && p.at != source.at + source.size) p.error = "more follows the object";
-    if (!p.error) return j;
+    JsonParser p = {source.at};
+    Json *j = json_parse_whole(&p, source);
+    if (j) return j;
 
     size_t line = 1;
     for (const char *s = source.at; s < p.at; s++) line += *s == '\n';
     bool utf16 = starts_with(source.at, "\xFF\xFE") || starts_with(source.at, "\xFE\xFF") ||
                  (source.size > 1 && !source.at[0] != !source.at[1]);
     *why = text("line %zu is not valid JSON: %s", line, utf16 ? "the file is UTF-16, and must be UTF-8" : p.error);
-    json_free(j);
     return NULL;
+}
+
+static Json *json_parse(Bytes source, const char *path) {
+    Text why;
+    Json *j = json_try_parse(source, &why);
+    if (!j && starts_with(source.at, "version https://git-lfs"))
+        die("%s is a Git LFS pointer; fetch the file with `git lfs pull`", path);
+    if (!j) die("%s: %s; mend the file or copy it again", path, why.s);
+    return j;
 }
 
 static Json *json_read(const char *path) {
     Bytes source = read_file(path);
-    Text why;
-    Json *j = json_try_parse(source, &why);
-    if (!j) die("%s: %s; mend the file or copy it again", path, why.s);
+    Json *j = json_parse(source, path);
     free(source.at);
     return j;
 }
@@ -176,10 +201,25 @@ static void json_write_string(FILE *f, const char *s) {
         uint32_t code;
         length = max_size(utf8_decode(&code, s, left), 1);
         if (code == '"' || code == '\\') fprintf(f, "\\%c", *s);
+        else if (code == '\n') fputs("\\n", f);
         else if (code < ' ' || code == REPLACEMENT_CHARACTER) fprintf(f, "\\u%04x", (unsigned)code);
         else fwrite(s, 1, length, f);
     }
     fputc('"', f);
+}
+
+// A value that was read, on one line.
+static void json_write(FILE *f, const Json *j) {
+    if (j->type == JSON_STRING) json_write_string(f, j->string);
+    else if (j->string) fputs(j->string, f);
+    if (j->string) return;
+    fputc(j->type == JSON_ARRAY ? '[' : '{', f);
+    for (const Json *item = j->first; item; item = item->next) {
+        if (item->key) json_write_string(f, item->key), fputs(": ", f);
+        json_write(f, item);
+        if (item->next) fputs(", ", f);
+    }
+    fputc(j->type == JSON_ARRAY ? ']' : '}', f);
 }
 
 // An object with a key on each line. Start it as {file, 0}.
@@ -190,7 +230,9 @@ typedef struct {
 
 // Writes the key, and returns the stream for its value.
 static FILE *json_key(JsonWriter *w, const char *key) {
-    fprintf(w->f, "%s\n  \"%s\": ", w->keys++ ? "," : "{", key);
+    fputs(w->keys++ ? ",\n  " : "{\n  ", w->f);
+    json_write_string(w->f, key);
+    fputs(": ", w->f);
     return w->f;
 }
 

@@ -6,18 +6,9 @@
 // ---------------------------------------------------------------------------------------------------------------------
 // Starting
 
-static char *new_run_folder(void) {
-    char stamp[32];
-    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
-    make_folders("runs");
-    Text folder = text("runs/%s", stamp);
-    for (size_t n = 2; mkdir(folder.s, 0777) && errno == EEXIST; n++) folder = text("runs/%s-%zu", stamp, n);
-    return copy_string(folder.s);
-}
-
 static void prepare_output(Run *run) {
     Options *o = &run->options;
-    if (!o->out) o->out = new_run_folder();
+
     if (!run->log.file) {
         if (holds_run(o->out)) die("another train_moe has started in %s; choose another --out", o->out);
         make_folders(o->out);
@@ -25,6 +16,7 @@ static void prepare_output(Run *run) {
     }
     log_rewind(&run->log, run->progress.step);
     clear_after(o->out, run->progress.step);
+    claim_tokens(run);
     Bytes printed;
     FILE *f = print_into(&printed);
     write_settings(f, o, &run->plan);
@@ -36,18 +28,15 @@ static Text launch_file(const char *out, uint64_t nonce) { return text("%s/.laun
 // Rank 0 prepares the folder, and the others must see the same one. They find out now, not at the first save.
 static void open_output(Run *run) {
     Options *o = &run->options;
+    name_output(o);
     if (!world.rank) prepare_output(run);
-    size_t length = o->out ? strlen(o->out) : 0;
-    o->out = broadcast_array(o->out, &length, 1);
     if (world.ranks == 1) return;
 
     uint64_t nonce = random_bits((uint64_t)getpid(), (uint64_t)(now() * 1e9));
     if (!world.rank) write_file(launch_file(o->out, nonce).s, (Bytes){"", 0});
     broadcast(&nonce, sizeof nonce);
     Text path = launch_file(o->out, nonce);
-    for (double start = now(); !exists(path.s) && now() - start < 5; usleep(100000))
-        names_free(list_folder(o->out)); // opening a folder makes an NFS client look again
-    bool shared = exists(path.s);
+    bool shared = appears(o->out, path.s);
     barrier();
     if (!world.rank) unlink(path.s);
     if (!shared) die("%s is not the folder here that it is on rank 0; give an --out that all ranks share", o->out);
@@ -89,7 +78,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     if (o->device == DEVICE_CUDA) start_gpu(run, cpu);
     run->device.model = run->device.backend->create(&run->plan);
     if (*run->origin.s) checkpoint_load(run->device, run->origin_type, run->origin.s, run->progress.step > 0);
-    else initialize_weights(run->device, o->seed);
+    if (!*run->origin.s || is_upcycled(run)) initialize_weights(run->device, o->seed, is_upcycled(run));
     run->inputs = allocate(o->micro_batch * o->seq_len, sizeof(int));
     run->targets = allocate(o->micro_batch * o->seq_len, sizeof(int));
     run->load = allocate(moe_layers(&o->model) * o->model.experts, sizeof *run->load);

@@ -12,7 +12,8 @@ static void print_model(const Run *run) {
     if (c->experts && c->dense_layers) printf(", the first %zu dense", c->dense_layers);
     printf("\nparameters  %s in total, %s active for each token\n", human_count((double)run->plan.tensors.params).s,
            human_count((double)run->plan.tensors.active_params).s);
-    if (*run->origin.s) printf("%-11s %s\n", run->resumed ? "resumed" : "weights", run->origin.s);
+    if (*run->origin.s)
+        printf("%-11s %s\n", run->resumed ? "resumed" : is_upcycled(run) ? "upcycled" : "weights", run->origin.s);
 }
 
 static void print_ranks(const Seat *seats, Layout layout, size_t experts) {
@@ -66,18 +67,23 @@ static void print_banner(const Run *run) {
     if (world.launcher || world.forked) print_ranks(run->seats, run->plan.layout, o->model.experts);
     if (o->steps) {
         size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
-        printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.sources->path,
+        printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.files.at->path,
                human_count((double)run->loader.stream.tokens).s, human_count((double)run->validation.tokens).s);
-        if (run->data.skipped) printf("; skipped %zu that are hidden, empty, binary or runs", run->data.skipped);
+        if (run->data.files.skipped)
+            printf("; skipped %zu that are hidden, empty, binary or runs", run->data.files.skipped);
         printf("\nplan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
                (double)sequences / (double)stream_sequences(run->loader.stream, o->seq_len));
         if (o->micro_batch < o->batch / world.ranks) printf(", %zu sequences at a time", o->micro_batch);
         putchar('\n');
     }
-    if (run->tokenizer.kind == NO_TOKENIZER)
-        puts("note        there is no tokenizer, so none is saved and nothing is sampled");
-    if (run->tokenizer.kind == OTHER_TOKENIZER)
-        puts("note        the model's tokenizer is not bytes, so nothing is sampled");
+    const Tokenizer *t = &run->tokenizer;
+    if (t->bpe && !is_byte_tokenizer(t->bpe)) printf("tokenizer   %s: %zu ids\n", t->path.s, t->size);
+    if (!has_tokenizer(t)) puts("note        there is no tokenizer, so none is saved and nothing is sampled");
+    else if (!t->bpe) printf("note        the tokenizer has %s, so it is saved but nothing is sampled\n", t->feature.s);
+    for (size_t i = 0; i < 2; i++) {
+        Text warning = encoding_warning(i ? &run->val_data.files : &run->data.files);
+        if (*warning.s) printf("warning     %s\n", warning.s);
+    }
     if (run->assumes_bytes)
         puts(
             "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
@@ -127,7 +133,7 @@ static void print_next_steps(const Run *run) {
     Text program = shell_word(run->program);
     puts("\nTo try next:");
     if (!o->data) printf("  %s --data FILE    # train on your own text\n", program.s);
-    if (run->tokenizer.kind == BYTE_TOKENIZER)
+    if (run->tokenizer.bpe)
         printf("  %s --init %s --steps 0 --prompt \"%s\"%s    # sample\n", launch_command(run).s, shell_word(o->out).s,
                o->data ? "The " : "static ", world.on_sockets && !world.forked ? " --out NEW_FOLDER" : "");
     printf("  %s --steps %zu    # train for longer\n", resume_command(run).s, 2 * o->steps);

@@ -11,7 +11,7 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
 enum { MAX_OPTIONS = 96 };
 typedef struct {
     Config model;
-    char *config, *init, *data, *val_data, *out, *prompt;
+    char *config, *init, *data, *val_data, *text_key, *tokenizer, *out, *prompt;
     size_t gpus, ep, comm_sms, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
     double aux_loss, z_loss, bias_rate, lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip, peak_tflops,
@@ -47,7 +47,7 @@ static const Option option_table[] = {
     {"heads",          COUNT,  AT(model.heads),          "4",     "query heads", 1, 1024},
     {"kv-heads",       COUNT,  AT(model.kv_heads),       "auto",  "key and value heads; auto is half of --heads, or all if they are odd", 1, 1024},
     {"head-dim",       COUNT,  AT(model.head_dim),       "auto",  "width of a head; auto is --dim / --heads", 2, 1 << 12},
-    {"vocab",          COUNT,  AT(model.vocab),          "auto",  "token ids; auto is the tokenizer's 257", 1, 1 << 24},
+    {"vocab",          COUNT,  AT(model.vocab),          "auto",  "token ids; auto is the tokenizer's, which for bytes is 257", 1, 1 << 24},
     {"rope-theta",     REAL,   AT(model.rope_theta),     "10000", "base of RoPE's wavelengths", 1, 1e12},
     {"tie-embeddings", SWITCH, AT(model.tie_embeddings), "false", "use the embedding as the output head"},
     {"experts",        COUNT,  AT(model.experts),        "8",     "experts in each layer; 0 is a dense model", 0, 1 << 14},
@@ -59,15 +59,17 @@ static const Option option_table[] = {
     {"routed-scale",   REAL,   AT(model.routed_scale),   "1",     "multiplies the gates, in glm4_moe", 1e-3, 1e3},
     {"config",         PATH,   AT(config),               NULL,    "take the flags above from this Hugging Face config.json"},
     {"Start from"},
-    {"init",           PATH,   AT(init),                 NULL,    "take the weights of this model folder, or of this run's newest checkpoint"},
+    {"init",           PATH,   AT(init),                 NULL,    "take the weights of this model folder or run; with --experts, upcycle a dense one"},
     {"resume",         SWITCH, AT(resume),               "false", "go on from the newest whole checkpoint in --out, if there is one", .once = true},
     {"Balancing"},
     {"aux-loss",       REAL,   AT(aux_loss),             "auto",  "weight of the balancing loss; auto is 0.01, or 0.0001 in glm4_moe", 0, 1e6},
     {"z-loss",         REAL,   AT(z_loss),               "0.001", "weight of the router's z-loss", 0, 1e6},
     {"bias-rate",      REAL,   AT(bias_rate),            "auto",  "step of the selection bias; auto is 0.001 in glm4_moe", 0, 1e6},
     {"Data"},
-    {"data",           PATH,   AT(data),                 NULL,    "text or llm.c token shards: a file, folder or quoted glob; else our own source"},
+    {"data",           PATH,   AT(data),                 NULL,    "text, JSONL or tokens: a file, folder or quoted glob; else our own source"},
     {"val-data",       PATH,   AT(val_data),             NULL,    "validation data; else the last tenth of --data is held out"},
+    {"text-key",       STRING, AT(text_key),             "text",  "the field of a JSONL line that holds its text"},
+    {"tokenizer",      PATH,   AT(tokenizer),            NULL,    "a tokenizer.json or its folder; else the model's, the one beside token files, or bytes"},
     {"seq-len",        COUNT,  AT(seq_len),              "auto",  "tokens in a sequence; auto is 128, or under --init the model's, up to 2048", 1, 1 << 24},
     {"batch",          COUNT,  AT(batch),                "16",    "sequences in a step, over all ranks", 1, 1 << 24},
     {"micro-batch",    COUNT,  AT(micro_batch),          "auto",  "sequences at a time on a rank; auto is what fits in memory", 1, 1 << 24},

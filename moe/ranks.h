@@ -123,10 +123,10 @@ static void ranks_finish(Seat *seats) {
     free(seats);
 }
 
-// The data may lie at another path on each machine, so it is compared by content later.
+// The data and the tokenizer may lie at another path on each machine, so they are compared by content later.
 static void check_same_flags(const Options *o) {
     FOR_OPTIONS(option) {
-        bool is_data = option->field == AT(data) || option->field == AT(val_data);
+        bool is_data = option->field == AT(data) || option->field == AT(val_data) || option->field == AT(tokenizer);
         Text value = option_get(o, option);
         if (!same_as_rank_0(is_data ? equal(value.s, "none") : random_key(0, value.s)))
             die("--%s is %s here, but not on rank 0; start all ranks with the same flags and files", option->flag,

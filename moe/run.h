@@ -26,6 +26,7 @@ typedef struct {
     Bytes notes; // lines for the banner, from before it
 
     Corpus data, val_data;
+    Text caches[2]; // their files in OUT/tokens/, or ""
     DataMark mark;
     Loader loader;
     Stream validation;
@@ -40,4 +41,8 @@ enum { SAVE_SECONDS = 30 * 60 };
 
 static bool is_saved(const Run *run) {
     return equal(run->last_saved.s, checkpoint_path(run->options.out, run->progress.step).s);
+}
+
+static bool is_upcycled(const Run *run) {
+    return *run->origin.s && run->options.model.experts && !run->origin_type->experts_key;
 }

@@ -69,6 +69,19 @@ static void model_from_weights(Options *o, const Config *saved, const char *fold
     }
 }
 
+// A dense model whose MLP becomes each of the experts. Gates that sum to 1 then leave its function as it was.
+static Config upcycled(const Options *o, Config dense, const char *folder) {
+    const Config *flags = &o->model;
+    if (flags->expert_dim != AUTO && flags->expert_dim != dense.dense_dim)
+        die("--expert-dim is %zu, but experts that are upcycled from %s are whole copies of its MLP, of width %zu; "
+            "drop the flag",
+            flags->expert_dim, folder, dense.dense_dim);
+    dense.experts = flags->experts, dense.top_k = flags->top_k, dense.expert_dim = dense.dense_dim;
+    dense.dense_layers = flags->dense_layers == AUTO ? 0 : flags->dense_layers;
+    tidy_config(&dense);
+    return dense;
+}
+
 // --config stands for all the model's flags.
 static void check_same_model(const Config *asked, const Config *saved, const char *config, const char *folder) {
     Options a = {.model = *asked}, b = {.model = *saved};

@@ -1,6 +1,6 @@
 // Where a run's model and data come from: flags, a config, a model's folder or a checkpoint; files, or our own source.
 #pragma once
-#include "run.h"
+#include "token_cache.h"
 
 // What ./train_moe learns when it is given no data. The Makefile turns our source files into this list of bytes.
 static const unsigned char own_source[] = {
@@ -19,10 +19,47 @@ static Config read_config_flag(const char *path) {
     return c;
 }
 
+// Weights that have a tokenizer keep it, since their ids mean nothing under another.
+static void take_tokenizer_flag(Run *run) {
+    Tokenizer *own = &run->tokenizer, asked = tokenizer_at(run->options.tokenizer);
+    if (own->size && tokenizer_digest(own) != tokenizer_digest(&asked))
+        die("--tokenizer %s is not the one that the weights in %s have; drop the flag, or start from fresh weights",
+            run->options.tokenizer, run->origin.s);
+    if (own->size) {
+        tokenizer_free(&asked);
+        return;
+    }
+    asked.files[GENERATION_CONFIG] = own->files[GENERATION_CONFIG], own->files[GENERATION_CONFIG].at = NULL;
+    tokenizer_free(own);
+    *own = asked;
+}
+
+// moe_tokenize leaves a copy of the tokenizer beside its shards.
+static bool has_tokens_and_tokenizer(const char *folder) {
+    if (!folder || !exists(text("%s/%s", folder, tokenizer_files[TOKENIZER_JSON]).s)) return false;
+    Names names = list_folder(folder);
+    bool found = false;
+    for (size_t i = 0; i < names.count; i++) found |= may_be_bare_tokens(names.at[i]);
+    return names_free(names), found;
+}
+
+static void start_afresh(Run *run) {
+    Options *o = &run->options;
+    if (!o->tokenizer && has_tokens_and_tokenizer(o->data)) o->tokenizer = copy_string(o->data);
+    if (o->tokenizer) run->tokenizer = tokenizer_at(o->tokenizer);
+    Config base = o->config ? read_config_flag(o->config) : o->model;
+    model_from_flags(o, o->config ? &base : NULL, o->tokenizer ? run->tokenizer.size : BYTE_VOCAB);
+    if (o->model.vocab < run->tokenizer.size)
+        die("%s has %zu ids, and the model's vocabulary only %zu; raise --vocab, or drop it", run->tokenizer.path.s,
+            run->tokenizer.size, o->model.vocab);
+}
+
 // Takes the model and the tokenizer of the weights in run->origin.
 static void adopt_origin(Run *run, ConfigFile file) {
     Options *o = &run->options;
     Config saved = config_read(file);
+    if (!run->resumed && !saved.experts && o->model.experts && given(o, &o->model.experts))
+        saved = upcycled(o, saved, run->origin.s);
     if (o->config) {
         Options asked = *o;
         Config base = read_config_flag(o->config);
@@ -31,7 +68,13 @@ static void adopt_origin(Run *run, ConfigFile file) {
     }
     model_from_weights(o, &saved, run->origin.s);
     run->origin_type = config_type(file);
-    run->tokenizer = tokenizer_read(run->origin.s, file.json);
+    Tokenizer *t = &run->tokenizer;
+    *t = tokenizer_in(run->origin.s);
+    if (o->tokenizer && (given(o, &o->tokenizer) || !run->resumed)) take_tokenizer_flag(run);
+    FewIds *ids[] = {&t->bos, &t->eos, &t->pad};
+    static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
+    for (size_t i = 0; i < LENGTH(keys); i++)
+        if (json_get(file.json, keys[i])) *ids[i] = few_ids(json_get(file.json, keys[i]));
 }
 
 static void start_from_checkpoint(Run *run, size_t step) {
@@ -96,11 +139,7 @@ static void choose_model(Run *run) {
     if (o->resume && step == SIZE_MAX) recall_flags(run, notes);
     if (step != SIZE_MAX) start_from_checkpoint(run, step);
     else if (o->init) start_from_init(run, notes);
-    else {
-        Config base = o->config ? read_config_flag(o->config) : o->model;
-        model_from_flags(o, o->config ? &base : NULL, BYTE_VOCAB);
-        run->tokenizer = (Tokenizer){NO_TOKENIZER, .bos = SIZE_MAX, .eos = SIZE_MAX};
-    }
+    else start_afresh(run);
     fclose(notes);
     check_model(&o->model);
     training_defaults(o);
@@ -111,22 +150,29 @@ static void choose_model(Run *run) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Data
 
+// Without a tokenizer, text is bytes.
 static void choose_tokenizer(Run *run) {
     const Options *o = &run->options;
-    bool fresh = !*run->origin.s, has_text = run->data.text_files || run->val_data.text_files;
-    bool has_shards = run->data.text_files < run->data.count || run->val_data.text_files < run->val_data.count;
-    if (has_shards && fresh && !o->config && !given(o, &o->model.vocab))
-        die("token shards do not record their vocabulary; give its size with --vocab");
-    if (has_text && run->tokenizer.kind == OTHER_TOKENIZER)
-        die("the model in %s has a tokenizer of its own, and text is read only as bytes; give token shards",
-            run->origin.s);
-    if (has_text && has_shards && o->model.vocab != BYTE_VOCAB)
-        die("--data and --val-data mix token shards with text, which is read as bytes; give only one kind");
+    const DataFiles *train = &run->data.files, *val = &run->val_data.files;
+    Tokenizer *t = &run->tokenizer;
+    bool fresh = !*run->origin.s, has_text = train->texts || val->texts;
+    bool has_tokens = train->texts < train->count || val->texts < val->count;
+    if (has_tokenizer(t) && has_text) check_can_encode(t);
+    if (!same_as_rank_0(tokenizer_digest(t)))
+        die("the tokenizer is not the same here as on rank 0; give every rank the same files");
+    if (has_text && has_tokens && (!t->bpe || is_byte_tokenizer(t->bpe)) && o->model.vocab != BYTE_VOCAB)
+        die("--data and --val-data mix token files with text, which is read as bytes; give only one kind, or the "
+            "--tokenizer "
+            "that made the tokens");
+    if (has_tokenizer(t)) return;
+    if (has_tokens && fresh && !o->config && !given(o, &o->model.vocab))
+        die("token files do not record their vocabulary; give their --tokenizer, or its size with --vocab");
     if (has_text && o->model.vocab < BYTE_VOCAB)
-        die("text is read as %d ids, and the vocabulary has %zu; give token shards, or a model with a larger --vocab",
+        die("text is read as %d ids, and the vocabulary has %zu; give token files, or a model with a larger --vocab",
             BYTE_VOCAB, o->model.vocab);
-    if (run->tokenizer.kind == NO_TOKENIZER && (has_text || (fresh && !has_shards && o->model.vocab >= BYTE_VOCAB))) {
-        run->tokenizer = byte_tokenizer();
+    if (has_text || (fresh && !has_tokens && o->model.vocab >= BYTE_VOCAB)) {
+        tokenizer_free(t);
+        *t = byte_tokenizer();
         run->assumes_bytes = !fresh;
     }
 }
@@ -164,14 +210,35 @@ static void split_data(Run *run) {
     count_default(&o->eval_every, round_up(4 * run->validation.tokens / (o->batch * o->seq_len) + 1, 200));
 }
 
+static Corpus find_corpus(const Options *o, const char *flag, const char *pattern, const DataFiles *except) {
+    DataFiles files = {.vocab = o->model.vocab, .text_key = o->text_key};
+    if (pattern) find_data(&files, flag, pattern, except);
+    return corpus_of(files);
+}
+
+static Corpus own_corpus(const Options *o) {
+    DataFiles files = {.texts = 1, .text_key = o->text_key};
+    PUSH(files, (DataFile){copy_string("our own source"), .memory = own_source, .size = sizeof own_source});
+    return corpus_of(files);
+}
+
 static void open_data(Run *run) {
     const Options *o = &run->options;
-    if (o->val_data) run->val_data = corpus_open("--val-data", o->val_data, NULL);
+    run->val_data = find_corpus(o, "--val-data", o->val_data, NULL);
     // The same path for both is taken at its word: someone wants the loss on the training data.
     bool same = o->data && o->val_data &&
                 (same_place(o->data, o->val_data) || equal(saved_path(o->data).s, saved_path(o->val_data).s));
-    if (o->data) run->data = corpus_open("--data", o->data, same ? NULL : &run->val_data);
-    else if (o->steps) run->data = corpus_of_bytes("our own source", own_source, sizeof own_source);
+    run->data =
+        o->data || !o->steps ? find_corpus(o, "--data", o->data, same ? NULL : &run->val_data.files) : own_corpus(o);
     choose_tokenizer(run);
+    for (size_t i = 0; i < 2; i++) { // the smaller first, so that a fault in it shows soon
+        Corpus *corpus = i ? &run->data : &run->val_data;
+        const char *flag = i ? "--data" : "--val-data", *pattern = i ? o->data : o->val_data;
+        run->caches[i] = tokenize_texts(run, corpus, flag);
+        corpus_line_up(corpus);
+        if (pattern && !corpus->tokens)
+            die("%s %s is empty, or has only hidden or binary files%s; give text, JSONL or token files", flag, pattern,
+                i && o->val_data ? " and those of --val-data" : "");
+    }
     split_data(run);
 }

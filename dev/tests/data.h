@@ -1,10 +1,17 @@
-// The data loader and the byte tokenizer.
+// The data loader, and sampling.
 #pragma once
 #include "harness.h"
 
+// As bytes.
 static Stream open_stream(const char *pattern, const Corpus *except) {
+    DataFiles files = {.vocab = 70001, .text_key = "text"};
     Corpus *corpus = take(1, sizeof *corpus);
-    *corpus = corpus_open("--data", pattern, except);
+    Bpe *bytes = with_end_of_text(bpe_of_bytes());
+    find_data(&files, "--data", pattern, except ? &except->files : NULL);
+    *corpus = corpus_of(files);
+    if (!map_as_bytes(corpus, bytes)) tokenize_in_passing(corpus, bytes);
+    corpus_line_up(corpus);
+    bpe_free(bytes);
     return (Stream){corpus, 0, corpus->tokens};
 }
 
@@ -27,7 +34,7 @@ TEST(folders_and_globs) {
         put_file("d/image.png", "\x89PNG\0", 5);
     check_text("d", "one$two$three$");
     check_text("d/*.[tT]*", "one$three$");
-    CHECK(open_stream("d", NULL).corpus->skipped == 4);
+    CHECK(open_stream("d", NULL).corpus->files.skipped == 4);
     check_tokens(open_stream("d", open_stream("./d/b/x.txt", NULL).corpus), "one$three$", 10);
 }
 
@@ -51,7 +58,7 @@ TEST(text_as_editors_save_it) {
         bool crlf = form % 2, mark = form >= 2, utf16 = form >= 4, big = form >= 6;
         Bytes want, file;
         FILE *w = print_into(&want), *f = print_into(&file);
-        for (size_t i = !mark; i < 60000; i++) {
+        for (size_t i = !mark; i < 160000; i++) {
             uint32_t code = i == 0 ? 0xFEFF : line[random_between(0, LENGTH(line) - 1)];
             if (code == '\r' || code == '\n') fputc('.', w), fwrite(big ? "\0." : ".\0", 1, 1 + utf16, f);
             char bytes[5] = "";
@@ -81,6 +88,65 @@ TEST(any_bytes_are_tokens) {
     bytes[SNIFF_BYTES + 256] = '$';
     put_file("text", bytes, SNIFF_BYTES + 256);
     check_tokens(open_stream("text", NULL), bytes, SNIFF_BYTES + 257);
+}
+
+TEST(json_lines) {
+    put_text("a.data", "\xEF\xBB\xBF\r\n{\"id\": NaN, \"meta\": {\"text\": 1}, \"text\": "
+                       "\"a\\n\\u00e9\\ud83d\\ude00\"}\r\n \n{\"text\": \"\"}\n"
+                       "{\"text\": \"b<|endoftext|>c\\u0000\"}");
+    check_tokens(open_stream("a.data", NULL), "a\n\xC3\xA9\xF0\x9F\x98\x80$b$c\0$", 14);
+    put_text("code.c", "{\n  \"text\": 1\n}"), put_text("prose.jsonl", "{ no"), put_text("plain.jsonl", "words");
+    check_text("code.c", "{\n  \"text\": 1\n}$"), check_text("plain.jsonl", "words$");
+    REFUSED("prose.jsonl: line 1 is not valid JSON", TINY "--data prose.jsonl");
+
+    // Over several chunks, with a line that is longer than one.
+    succeed("seq 30000 | sed 's/.*/{\"body\": \"x&\"}/' > big; printf '{\"body\": \"%0300000d\"}\\n' 1 >> big; cp big "
+            "broken; "
+            "echo '{\"body\": \"a' >> broken; echo '[{\"text\": \"a\"}]' > list.json");
+    CHECK(strstr(TRAIN(TINY "--data big --text-key body").out, "499K tokens"));
+    REFUSED("big: line 1 has no string \"text\"|--text-key|body", TINY "--data big");
+    REFUSED("broken: line 30002 is not valid JSON", TINY "--data broken --text-key body");
+    REFUSED("list.json: line 1|jq", TINY "--data list.json");
+}
+
+static void put_npy(const char *path, const char *type, const char *order, const char *shape, const void *data,
+                    size_t size) {
+    Text header = text("{'descr': '%s', 'fortran_order': %s, 'shape': %s, }  \n", type, order, shape);
+    FILE *f = fopen(path, "w");
+    fwrite("\x93NUMPY\1\0", 1, 8, f), fwrite(&(uint16_t){(uint16_t)strlen(header.s)}, 2, 1, f), fputs(header.s, f);
+    fwrite(data, 1, size, f), fclose(f);
+}
+
+TEST(other_token_files) {
+    const uint16_t narrow[] = {'a', 'b', 'c', 'd', 256, 'e'};
+    const uint32_t wide[] = {'a', 'b', 'c', 'd', 256, 'e'};
+    const int64_t longs[] = {'a', 'b', 'c', 'd', 256, 'e'};
+    put_file("nano.BIN", narrow, sizeof narrow), put_file("olmo.npy", wide, sizeof wide);
+    put_npy("u2.npy", "<u2", "False", "(6,)", narrow, sizeof narrow),
+        put_npy("rows", "<i4", "False", "(2, 3)", wide, sizeof wide);
+    put_npy("long.bin", "<i8", "True", "(1, 6)", longs, sizeof longs);
+    static const char *const names[] = {"nano.BIN", "olmo.npy", "u2.npy", "rows", "long.bin"};
+    for (size_t i = 0; i < LENGTH(names); i++) check_text(names[i], "abcd$e");
+
+    put_npy("f.npy", "<f4", "False", "(6,)", wide, sizeof wide),
+        put_npy("big.npy", ">u2", "False", "(6,)", narrow, sizeof narrow);
+    put_npy("cut.npy", "<u2", "False", "(7,)", narrow, sizeof narrow),
+        put_npy("columns.npy", "<u2", "True", "(2, 3)", narrow, sizeof narrow);
+    put_npy("minus.npy", "<i4", "False", "(2,)", (int[]){1, -100}, 8), put_file("odd.bin", narrow, 5),
+        put_file("head.npy", "\x93NUMPY\1", 7);
+    static const char *const cases[][2] = {{"f.npy", "<f4|astype"},
+                                           {"big.npy", ">u2"},
+                                           {"cut.npy", "promises 7|6 follow"},
+                                           {"columns.npy", "Fortran"},
+                                           {"minus.npy", "token 1 has id"},
+                                           {"odd.bin", "5 bytes"},
+                                           {"head.npy", "header"}};
+    for (size_t i = 0; i < LENGTH(cases); i++) REFUSED(cases[i][1], TINY "--vocab 300 --data %s", cases[i][0]);
+}
+
+TEST(text_in_another_encoding_is_named) {
+    succeed("for i in $(seq 50); do printf 'caf\\351 '; done > latin.txt");
+    CHECK(strstr(TRAIN(TINY "--data latin.txt").out, "latin.txt is not all UTF-8"));
 }
 
 TEST(shards) {
@@ -153,7 +219,7 @@ TEST(bad_data) {
     put_counting_shard("ids.bin", 0, 100, 21);
     succeed("mkdir empty; : > nothing.txt; head -c 1100 ids.bin > cut.bin; head -c 100 ids.bin > header.bin; cat "
             "ids.bin ids.bin > twice.bin");
-    put_text("a.gz", "\x1F\x8B\x08"), put_text("a.JSONL", "{\"text\": \"a\"}\n"), put_text("bare.bin", "abcd");
+    put_text("a.gz", "\x1F\x8B\x08"), put_text("table", "PAR1\x15\x04"), put_text("b", "BZh91AY&SY");
     put_text("pointer", "version https://git-lfs.github.com/spec/v1\n"), put_file("nul", "a\0b", 3),
         put_text("odd", "\xFF\xFEx");
     static const char *const cases[][2] = {
@@ -167,8 +233,8 @@ TEST(bad_data) {
         {"header.bin", "header.bin|header"},
         {"twice.bin", "twice.bin|promises 100"},
         {"a.gz", "a.gz|gzip"},
-        {"a.JSONL", "a.JSONL|JSONL"},
-        {"bare.bin", "bare.bin|header"},
+        {"table", "table|Parquet|hf_to_shards"},
+        {"b", "bzip2"},
         {"pointer", "pointer|git lfs pull"},
         {"nul", "nul|NUL"},
         {"odd", "odd|UTF-16"},
@@ -177,7 +243,7 @@ TEST(bad_data) {
     for (size_t i = 0; i < LENGTH(cases); i++) REFUSED(cases[i][1], TINY "--data %s", cases[i][0]);
     REFUSED("257|--vocab", TINY "--vocab 256");
     put_text("a.txt", "some text");
-    REFUSED("mix token shards with text", TINY "--vocab 1000 --data ids.bin --val-data a.txt");
+    REFUSED("mix token files with text", TINY "--vocab 1000 --data ids.bin --val-data a.txt");
     CHECK(!exists("runs"));
 }
 

@@ -146,8 +146,40 @@ TEST(tokenizer_travels_with_the_model) {
     TRAIN("--init bytes --data a.bin --steps 1 --out again");
     CHECK(same_files("bytes/latest/tokenizer.json", "again/latest/tokenizer.json"));
 
-    edit_file("bytes/latest/tokenizer.json", "\"merges\": []", "\"merges\": [\"a b\"]");
-    REFUSED("tokenizer of its own", "--init bytes/latest --steps 1");
-    TRAIN("--init bytes/latest --data a.bin --steps 1 --out other");
-    CHECK(same_files("bytes/latest/tokenizer.json", "other/latest/tokenizer.json"));
+    // Another's files travel too, with the class under which transformers leaves the pipeline alone.
+    put_text("bytes/latest/tokenizer_config.json",
+             "{\"tokenizer_class\": \"GPT2Tokenizer\", \"chat_template\": \"a\\n\", \"x\": [1.5, {}]}");
+    put_text("bytes/latest/chat_template.jinja", "{{ b }}"), put_text("bytes/latest/generation_config.json", "{}");
+    edit_file("bytes/latest/config.json", "\"eos_token_id\": 256", "\"eos_token_id\": [256, 10]");
+    TRAIN("--init bytes/latest --steps 2 --seq-len 8 --save-every 1 --keep 1 --out other");
+    TRAIN("--out other --resume --steps 3");
+    const char *config = contents("other/latest/tokenizer_config.json").at;
+    CHECK(strstr(config, "PreTrainedTokenizerFast") && strstr(config, "\"a\\n\"") && strstr(config, "[1.5, {}]") &&
+          !strstr(config, "GPT2"));
+    CHECK(same_files("bytes/latest/chat_template.jinja", "other/latest/chat_template.jinja") &&
+          exists("other/latest/generation_config.json"));
+    CHECK(strstr(contents("other/latest/config.json").at, "[256, 10]") && !exists("other/step-000002"));
+}
+
+TEST(upcycling_starts_at_the_dense_loss) {
+    static const char *const cases[][3] = {{"--family mixtral --tie-embeddings", "--experts 4 --top-k 3", "mixtral"},
+                                           {"--family qwen3_moe", "--experts 6 --dense-layers 1", "qwen3_moe"}};
+    succeed("seq 300 > a.txt");
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        succeed("rm -rf dense moe");
+        TRAIN(TINY "%s --experts 0 --steps 30 --data a.txt --out dense", cases[i][0]);
+        Text flags = text("--init dense %s --data a.txt --eval-tokens 40 --out moe --resume", cases[i][1]);
+        CHECK(strstr(TRAIN("%s --steps 0", flags.s).out, "upcycled    dense/step-000030"));
+        const Json *start = records("moe", "val_loss").at[0];
+        check_near("val_loss", number(start, "val_loss"), number(records("dense", "val_loss").at[0], "val_loss"), 1e-6);
+        size_t busy = 0;
+        for (const Json *e = json_get(start, "load")->first->first; e; e = e->next) busy += e->number > 0;
+        CHECK(busy > 3 && strstr(contents("moe/latest/config.json").at, cases[i][2]));
+        TRAIN("%s --steps 2", flags.s);
+        CHECK(records("moe", "loss").count == 2);
+    }
+    REFUSED("--expert-dim is 8|whole copies", "--init dense --experts 4 --expert-dim 8");
+    REFUSED("--top-k 1", "--init dense --experts 4 --top-k 1");
+    REFUSED("--experts is 4", "--out dense --resume --experts 4");
+    REFUSED("--experts is 8", "--init moe --experts 8");
 }

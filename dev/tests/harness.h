@@ -86,7 +86,7 @@ static bool same_bits(const void *a, const void *b, size_t count) { return memcm
 // ---------------------------------------------------------------------------------------------------------------------
 // Files and commands
 
-static Text trainer, fixtures;
+static Text trainer, tokenizer_program, fixtures;
 
 static void put_file(const char *path, const void *content, size_t size) {
     write_file(path, (Bytes){(char *)content, size});
@@ -265,6 +265,7 @@ static int run_tests(int argc, char **argv) {
     Text self = absolute_path(argv[0]);
     *strrchr(self.s, '/') = 0;
     trainer = text("%s %s", environment("RUNNER", ""), shell_word(text("%s/train_moe", self.s).s).s);
+    tokenizer_program = text("%s %s", environment("RUNNER", ""), shell_word(text("%s/moe_tokenize", self.s).s).s);
     fixtures = absolute_path(environment("FIXTURES", "dev/fixtures"));
 
     size_t passed = 0, failed = 0;

@@ -201,6 +201,18 @@ TEST(evaluation_and_sampling_over_ranks) {
     }
 }
 
+TEST(ranks_share_the_tokenized_text_and_an_upcycled_model) {
+    succeed("seq 400 | sed 's/.*/{\"text\": \"&\"}/' > a.jsonl");
+    TRAIN(TINY "--experts 0 --data a.jsonl --out dense");
+    const char *flags = "--init dense --experts 4 --data a.jsonl --batch 4 --steps 2 --eval-tokens 40";
+    TRAIN("%s --out one", flags);
+    succeed(ON(2, "%s --ep 2 --out two", flags));
+    check_near("loss", number(records("two", "loss").at[1], "loss"), number(records("one", "loss").at[1], "loss"),
+               1e-5);
+    succeed("echo '{' >> a.jsonl");
+    check_one_message(ON(2, "%s --out three", flags), "a.jsonl: line 401");
+}
+
 TEST(threads_and_binding) {
     size_t cores = usable_cores().count, threads = *THREADS_NOTE ? 1 : max_size(cores / 2, 1);
     const char *out = succeed(text("env -u OMP_NUM_THREADS %s", ON(2, TINY)).s).out;

@@ -1,0 +1,270 @@
+// Byte-level byte-pair encoding, with the ids that Hugging Face's tokenizers gives.
+//
+// Added tokens are cut out first, and the rest is split into pieces. A piece starts as its bytes, and the neighbours
+// whose merge was learnt earliest are merged until none can be. No byte is altered, so nothing is normalised.
+#pragma once
+#include "split.h"
+#include "tables.h"
+
+enum { END_OF_TEXT = 256, BYTE_VOCAB = 257 }; // in the tokenizer without merges
+#define END_OF_TEXT_NAME "<|endoftext|>"
+
+typedef struct {
+    uint32_t id;
+    bool late; // matched only between the others, as the library does with those that it calls normalized
+} Added;
+
+typedef struct {
+    Words words; // every token's bytes. The value is its id, or NO_ID for an added token that is not in the vocabulary.
+    Ids word_of; // by id, an index into words, or NO_ID
+    Pairs merges;          // a pair's index is its rank
+    Ids merge_order;       // left, right, left, right
+    uint32_t of_byte[256]; // NO_ID for a byte that the vocabulary lacks, which is dropped
+    struct {
+        Added *at; // longest first
+        size_t count, room;
+    } added;
+    uint8_t added_starts[1 << 13]; // a bit for each two bytes that one may begin with
+    Split split;
+    bool whole_pieces; // a piece that is in the vocabulary is one token, whatever the merges say
+    uint32_t end_of_text;
+} Bpe;
+
+typedef struct {
+    const char *at;
+    size_t size;
+} Span;
+
+static size_t bpe_size(const Bpe *b) { return b->word_of.count; }
+
+// An id that no token has spells nothing.
+static Span token_bytes(const Bpe *b, size_t id) {
+    if (id >= bpe_size(b) || b->word_of.at[id] == NO_ID) return (Span){"", 0};
+    const Word *w = b->words.at + b->word_of.at[id];
+    return (Span){spelling(&b->words, w), w->size};
+}
+
+static uint32_t token_id(const Bpe *b, const char *s, size_t size) {
+    const Word *w = find_word(&b->words, s, size);
+    return w ? (uint32_t)w->value : NO_ID;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Building one
+
+static Bpe *bpe_new(void) {
+    Bpe *b = allocate(1, sizeof *b);
+    memset(b->of_byte, 0xFF, sizeof b->of_byte);
+    return b;
+}
+
+static void bpe_free(Bpe *b) {
+    if (!b) return;
+    words_free(&b->words);
+    free(b->word_of.at), free(b->merges.slots), free(b->merge_order.at), free(b->added.at), free(b);
+}
+
+// Only one that is `mergeable` can be found by its bytes.
+static void define_token(Bpe *b, uint32_t id, const char *s, size_t size, bool mergeable) {
+    uint32_t found_as = mergeable ? id : token_id(b, s, size);
+    Word *w = add_word(&b->words, s, size);
+    w->value = found_as;
+    while (b->word_of.count <= id) PUSH(b->word_of, NO_ID);
+    b->word_of.at[id] = (uint32_t)(w - b->words.at);
+    if (mergeable && size == 1) b->of_byte[(unsigned char)*s] = id;
+}
+
+static void define_merge(Bpe *b, uint32_t left, uint32_t right, uint32_t merged) {
+    *add_pair(&b->merges, left, right) = (Pair){left, right, (uint32_t)(b->merge_order.count / 2), merged};
+    PUSH(b->merge_order, left), PUSH(b->merge_order, right);
+}
+
+static void define_added(Bpe *b, Added token, const char *s, size_t size) {
+    define_token(b, token.id, s, size, false);
+    RESERVE(b->added, 1);
+    size_t i = b->added.count++;
+    for (; i && token_bytes(b, b->added.at[i - 1].id).size < size; i--) b->added.at[i] = b->added.at[i - 1];
+    b->added.at[i] = token;
+    for (unsigned second = 0; second < 256; second++)
+        if (size == 1 || second == (unsigned char)s[1])
+            b->added_starts[(unsigned char)s[0] << 5 | second >> 3] |= 1 << (second & 7);
+}
+
+// Ids 0 to 255 are the bytes, and there is nothing else yet.
+static Bpe *bpe_of_bytes(void) {
+    Bpe *b = bpe_new();
+    for (uint32_t byte = 0; byte < 256; byte++) define_token(b, byte, &(char){(char)byte}, 1, true);
+    return b;
+}
+
+static Bpe *with_end_of_text(Bpe *b) {
+    b->end_of_text = (uint32_t)bpe_size(b);
+    define_added(b, (Added){b->end_of_text}, END_OF_TEXT_NAME, strlen(END_OF_TEXT_NAME));
+    return b;
+}
+
+// Of all that decides the ids, so that it does not change when a file is saved in another layout.
+static uint64_t bpe_digest(const Bpe *b) {
+    uint64_t digest = random_bits(2U * b->split + b->whole_pieces, b->end_of_text);
+    for (size_t id = 0; id < bpe_size(b); id++)
+        digest = random_bits(digest, hash_bytes(token_bytes(b, id).at, token_bytes(b, id).size));
+    for (size_t i = 0; i < b->added.count; i++) digest += random_bits(b->added.at[i].late, b->added.at[i].id);
+    return random_bits(digest, hash_bytes((const char *)b->merge_order.at, b->merge_order.count * sizeof(uint32_t)));
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Text into added tokens and pieces
+
+// The longest added token that begins at s, of the early or the late ones; or NULL.
+static inline const Added *added_at(const Bpe *b, const char *s, const char *end, bool late) {
+    unsigned second = s + 1 < end ? (unsigned char)s[1] : 0;
+    if (!(b->added_starts[(unsigned char)s[0] << 5 | second >> 3] >> (second & 7) & 1)) return NULL;
+    for (const Added *a = b->added.at; a < b->added.at + b->added.count; a++) {
+        Span token = token_bytes(b, a->id);
+        if (a->late == late && token.size <= (size_t)(end - s) && memcmp(s, token.at, token.size) == 0) return a;
+    }
+    return NULL;
+}
+
+// Called with NO_ID for a piece, and with its id for an added token.
+typedef void Visit(void *context, const char *s, size_t size, uint32_t added);
+
+// Round 0 cuts out the early added tokens, round 1 the late ones, and round 2 splits what is left.
+static void visit_between(const Bpe *b, const char *s, const char *end, int round, Visit *visit, void *context) {
+    if (round == 2) {
+        for (const char *next; s < end; s = next)
+            next = end_of_piece(s, end, b->split), visit(context, s, (size_t)(next - s), NO_ID);
+        return;
+    }
+    for (const char *at = s; at < end;) {
+        const Added *a = added_at(b, at++, end, round);
+        if (!a) continue;
+        size_t size = token_bytes(b, a->id).size;
+        visit_between(b, s, --at, round + 1, visit, context);
+        visit(context, at, size, a->id);
+        s = at += size;
+    }
+    visit_between(b, s, end, round + 1, visit, context);
+}
+
+static void visit_pieces(const Bpe *b, const char *s, size_t size, Visit *visit, void *context) {
+    visit_between(b, s, s + size, 0, visit, context);
+}
+
+// The last place at which a text that goes on past `size` can be cut, without changing a token; or 0.
+static size_t last_cut(const Bpe *b, const char *s, size_t size) {
+    size_t reach = max_size(b->added.count ? token_bytes(b, b->added.at[0].id).size : 0, 4);
+    for (size_t at = size - min_size(size, reach); at > 0; at--) {
+        bool safe = (!b->merges.count && !b->whole_pieces) || is_seam(s, s + at);
+        for (size_t back = 1; safe && back <= min_size(at, reach); back++)
+            for (int late = 0; late < 2; late++) {
+                const Added *a = added_at(b, s + at - back, s + size, late);
+                safe = safe && !(a && token_bytes(b, a->id).size > back);
+            }
+        if (safe) return at;
+    }
+    return 0;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Pieces into tokens
+
+// Most pieces are short words that were seen a moment ago.
+enum { CACHED_BYTES = 15, CACHED_TOKENS = 4, CACHE_SLOTS = 1 << 17 };
+typedef struct {
+    char piece[CACHED_BYTES], size;
+    uint32_t ids[CACHED_TOKENS]; // then NO_ID
+} Cached;
+
+// A token among its neighbours, as merges go on. It is at the place of its first byte.
+typedef struct {
+    uint32_t id, before, after; // each NO_ID if there is none
+} Symbol;
+
+// One for each thread.
+typedef struct {
+    const Bpe *bpe;
+    Ids *out;
+    Cached *cache;
+    Heap heap; // by rank, and then by place
+    struct {
+        Symbol *at;
+        size_t count, room;
+    } symbols;
+} Encoder;
+
+static void encoder_free(Encoder *e) { free(e->cache), free(e->heap.at), free(e->symbols.at); }
+
+// Symbol `left` takes in the one after it.
+static inline void merge_symbols(Symbol *symbols, uint32_t left, uint32_t merged) {
+    Symbol *right = symbols + symbols[left].after;
+    symbols[left].id = merged, symbols[left].after = right->after;
+    if (right->after != NO_ID) symbols[right->after].before = left;
+    right->id = right->after = NO_ID;
+}
+
+static const Pair *merge_at(const Encoder *e, uint32_t left) {
+    const Symbol *s = e->symbols.at;
+    if (left == NO_ID || s[left].after == NO_ID) return NULL;
+    const Pair *p = pair_slot(&e->bpe->merges, s[left].id, s[s[left].after].id);
+    return p->left == NO_ID ? NULL : p;
+}
+
+static void propose(Encoder *e, uint32_t left) {
+    const Pair *p = merge_at(e, left);
+    if (p) heap_push(&e->heap, (Ranked){p->index, left});
+}
+
+// With a heap, a piece of any length takes n log n.
+static void merge_piece(Encoder *e, const char *s, size_t size) {
+    if (size >= NO_ID) die("the text has a word of over 4 GB; is it text?");
+    uint32_t count = 0;
+    RESERVE(e->symbols, size);
+    Symbol *symbols = e->symbols.at;
+    for (size_t i = 0; i < size; i++) {
+        uint32_t id = e->bpe->of_byte[(unsigned char)s[i]];
+        if (id != NO_ID) symbols[count] = (Symbol){id, count - 1, count + 1}, count++;
+    }
+    if (!count) return;
+    symbols[count - 1].after = NO_ID;
+    for (uint32_t i = 0; e->bpe->merges.count && i < count; i++) propose(e, i);
+    while (e->heap.count) {
+        Ranked best = heap_pop(&e->heap);
+        uint32_t left = (uint32_t)best.second;
+        const Pair *p = merge_at(e, left);
+        if (!p || p->index != best.first) continue; // one of the two has merged since
+        merge_symbols(symbols, left, p->merged);
+        propose(e, symbols[left].before), propose(e, left);
+    }
+    for (uint32_t i = 0; i != NO_ID; i = symbols[i].after) PUSH(*e->out, symbols[i].id);
+}
+
+static void encode_piece(void *encoder, const char *s, size_t size, uint32_t added) {
+    Encoder *e = encoder;
+    Ids *out = e->out;
+    RESERVE(*out, CACHED_TOKENS);
+    if (added != NO_ID) {
+        out->at[out->count++] = added;
+        return;
+    }
+    Cached *c = size <= CACHED_BYTES ? e->cache + hash_bytes(s, size) % CACHE_SLOTS : NULL;
+    if (c && (size_t)c->size == size && memcmp(c->piece, s, size) == 0) {
+        memcpy(out->at + out->count, c->ids, sizeof c->ids);
+        for (size_t i = 0; i < CACHED_TOKENS; i++) out->count += c->ids[i] != NO_ID;
+        return;
+    }
+    size_t first = out->count;
+    uint32_t whole = e->bpe->whole_pieces ? token_id(e->bpe, s, size) : NO_ID;
+    if (whole != NO_ID) out->at[out->count++] = whole;
+    else merge_piece(e, s, size);
+    if (!c || out->count - first > CACHED_TOKENS) return;
+    memcpy(c->piece, s, size), c->size = (char)size;
+    memcpy(memset(c->ids, 0xFF, sizeof c->ids), out->at + first, (out->count - first) * sizeof *out->at);
+}
+
+// Appends to `out`. Start an encoder as {bpe}.
+static void encode(Ids *out, Encoder *e, const char *s, size_t size) {
+    if (!e->cache) e->cache = allocate(CACHE_SLOTS, sizeof *e->cache);
+    e->out = out;
+    visit_pieces(e->bpe, s, size, encode_piece, e);
+}

@@ -1,0 +1,201 @@
+// tokenizer.json, as Hugging Face's tokenizers reads and writes it. What we could not encode exactly is refused by
+// name.
+#pragma once
+#include "../moe/json.h"
+#include "bpe.h"
+
+enum { MAX_TOKEN_ID = 1 << 24 };
+
+// Byte-level vocabularies spell a printable byte as itself, and the other 68, in order, from U+0100.
+static uint32_t letter_of_byte(uint32_t byte) {
+    bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    return printable ? byte : 0x100 + (byte <= 0x20 ? byte : byte == 0xAD ? 67 : byte - 0x7F + 33);
+}
+
+// Returns how many bytes the letters stand for, or SIZE_MAX if one stands for none. They are never more than its own.
+static size_t bytes_of_letters(char *out, const char *s, size_t size) {
+    size_t count = 0;
+    for (size_t at = 0; at < size; count++) {
+        uint32_t code;
+        at += max_size(utf8_decode(&code, s + at, size - at), 1);
+        uint32_t byte = code < 0x100 ? code : code <= 0x120 ? code - 0x100 : code == 0x143 ? 0xAD : code - 0x121 + 0x7F;
+        if (byte > 0xFF || letter_of_byte(byte) != code) return SIZE_MAX;
+        out[count] = (char)byte;
+    }
+    return count;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Which kind is it?
+
+static bool is_set(const Json *j) { return j && (j->number != 0 || (j->type == JSON_STRING && *j->string)); }
+static const char *type_of(const Json *j) { return json_text(json_get(j, "type")); }
+
+// A step of the pipeline may be one thing, or a sequence. Returns the first; the others follow it if *several.
+static const Json *first_step(const Json *step, const char *list, bool *several) {
+    *several = equal(type_of(step), "Sequence") && json_get(step, list);
+    return *several ? json_get(step, list)->first : step;
+}
+
+static Text read_pattern(Split *split, const Json *step) {
+    static const char *const patterns[] = {
+        [GPT2_SPLIT] = GPT2_PATTERN, [LLAMA3_SPLIT] = LLAMA3_PATTERN("{1,3}"), [QWEN_SPLIT] = LLAMA3_PATTERN("")};
+    const char *pattern = json_text(json_get(json_get(step, "pattern"), "Regex"));
+    const char *behavior = json_text(json_get(step, "behavior"));
+    bool keeps_matches =
+        equal(behavior, "Isolated") || (equal(behavior, "Removed") && is_set(json_get(step, "invert")));
+    for (*split = 0; *split < LENGTH(patterns); ++*split)
+        if (patterns[*split] && equal(pattern, patterns[*split]))
+            return keeps_matches ? text("%s", "") : text("a Split pre_tokenizer with the behavior \"%.40s\"", behavior);
+    return text("a Split pre_tokenizer whose pattern is not GPT-2's, Llama-3's or Qwen's");
+}
+
+// Each of these returns the feature that we lack, or "".
+static Text read_split(Split *split, const Json *file) {
+    bool several;
+    const Json *first = first_step(json_get(file, "pre_tokenizer"), "pretokenizers", &several), *last = first;
+    if (several && first && first->next) last = first->next;
+    if (!first) return text("no ByteLevel pre_tokenizer");
+    if (!equal(type_of(last), "ByteLevel") || (several && last->next))
+        return text("a %.40s pre_tokenizer%s", type_of(first), last != first ? " and others after it" : "");
+    if (is_set(json_get(last, "add_prefix_space"))) return text("add_prefix_space");
+
+    bool regex = !json_get(last, "use_regex") || is_set(json_get(last, "use_regex"));
+    *split = first == last ? GPT2_SPLIT : SMOLLM2_SPLIT;
+    if (regex && (first == last || (equal(type_of(first), "Digits") && is_set(json_get(first, "individual_digits")))))
+        return text("%s", "");
+    if (!regex && equal(type_of(first), "Split")) return read_pattern(split, first);
+    return text("a %.40s pre_tokenizer with use_regex %s", type_of(first), regex ? "true" : "false");
+}
+
+static Text other_features(const Json *file) {
+    static const char *const of_model[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
+                                           "end_of_word_suffix"};
+    static const char *const of_added[] = {"single_word", "lstrip", "rstrip"};
+    const Json *model = json_get(file, "model"), *added = json_get(file, "added_tokens");
+    if (*type_of(model) ? !equal(type_of(model), "BPE") : !json_get(model, "merges"))
+        return text("a %.40s model", *type_of(model) ? type_of(model) : "non-BPE");
+    for (size_t i = 0; i < LENGTH(of_model); i++)
+        if (is_set(json_get(model, of_model[i]))) return text("%s", of_model[i]);
+    for (const Json *token = added ? added->first : NULL; token; token = token->next)
+        for (size_t i = 0; i < LENGTH(of_added); i++)
+            if (is_set(json_get(token, of_added[i]))) return text("an added token with %s", of_added[i]);
+    bool several;
+    for (const Json *n = first_step(json_get(file, "normalizer"), "normalizers", &several); n;
+         n = several ? n->next : NULL)
+        if (!equal(type_of(n), "NFC")) return text("a %.40s normalizer", type_of(n));
+    return text("%s", "");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Reading
+
+static uint32_t read_id(const Json *id, const char *path) {
+    if (json_count(id) >= MAX_TOKEN_ID)
+        die("%s: a token's id is not a whole number below 2^24; copy the file again", path);
+    return (uint32_t)json_count(id);
+}
+
+// One more than the highest id, in any kind of tokenizer.
+static size_t count_token_ids(const Json *file, const char *path) {
+    const Json *vocab = json_get(json_get(file, "model"), "vocab"), *added = json_get(file, "added_tokens");
+    size_t size = 0;
+    if (!vocab || !vocab->first) die("%s has no model.vocab, and so is no tokenizer.json; check the path", path);
+    for (const Json *t = vocab->first; t; t = t->next) size = t->key ? max_size(size, read_id(t, path) + 1) : size + 1;
+    for (const Json *t = added ? added->first : NULL; t; t = t->next)
+        size = max_size(size, read_id(json_get(t, "id"), path) + 1);
+    return size;
+}
+
+// A merge is "left right", or in newer files ["left", "right"].
+static void read_merge(Bpe *b, const Json *merge, const char *path) {
+    const char *left = json_text(merge->first ? merge->first : merge), *space = strchr(left, ' ');
+    const char *right = merge->first ? json_text(merge->first->next) : space ? space + 1 : "";
+    size_t left_letters = merge->first || !space ? strlen(left) : (size_t)(space - left);
+    char *bytes = allocate(left_letters + strlen(right) + 1, 1);
+    size_t first = bytes_of_letters(bytes, left, left_letters);
+    size_t second = first == SIZE_MAX ? SIZE_MAX : bytes_of_letters(bytes + first, right, strlen(right));
+    uint32_t ids[3] = {NO_ID, NO_ID, NO_ID};
+    if (first && second && second != SIZE_MAX)
+        ids[0] = token_id(b, bytes, first), ids[1] = token_id(b, bytes + first, second),
+        ids[2] = token_id(b, bytes, first + second);
+    free(bytes);
+    if (ids[0] == NO_ID || ids[1] == NO_ID || ids[2] == NO_ID)
+        die("%s: merge %zu is not two tokens of the vocabulary that make a third; copy the file again", path,
+            b->merge_order.count / 2 + 1);
+    define_merge(b, ids[0], ids[1], ids[2]);
+}
+
+// Returns NULL, and the feature that we lack, for a tokenizer of another kind. Its end_of_text is left to the caller.
+static Bpe *bpe_read(const Json *file, const char *path, Text *feature) {
+    const Json *model = json_get(file, "model"), *merges = json_get(model, "merges"),
+               *added = json_get(file, "added_tokens");
+    Split split = GPT2_SPLIT;
+    *feature = other_features(file);
+    if (!*feature->s) *feature = read_split(&split, file);
+    if (*feature->s) return NULL;
+
+    Bpe *b = bpe_new();
+    b->split = split, b->whole_pieces = is_set(json_get(model, "ignore_merges"));
+    for (const Json *t = json_get(model, "vocab")->first; t; t = t->next) {
+        if (!t->key) die("%s: the vocabulary of a BPE must map tokens to ids; copy the file again", path);
+        char *bytes = allocate(strlen(t->key) + 1, 1);
+        size_t size = bytes_of_letters(bytes, t->key, strlen(t->key));
+        define_token(b, read_id(t, path), size == SIZE_MAX ? t->key : bytes, size == SIZE_MAX ? strlen(t->key) : size,
+                     size != SIZE_MAX);
+        free(bytes);
+    }
+    for (const Json *merge = merges ? merges->first : NULL; merge; merge = merge->next) read_merge(b, merge, path);
+    for (const Json *t = added ? added->first : NULL; t; t = t->next) {
+        const Json *content = json_get(t, "content");
+        Added token = {read_id(json_get(t, "id"), path), is_set(json_get(t, "normalized"))};
+        if (*json_text(content)) define_added(b, token, content->string, content->size);
+    }
+    for (size_t byte = 0; byte < 256 && is_set(json_get(model, "unk_token")); byte++)
+        if (b->of_byte[byte] == NO_ID && byte != 0xC0 && byte != 0xC1 && byte < 0xF5) // which no UTF-8 has
+            return bpe_free(b), *feature = text("an unk_token for the bytes that it lacks"), NULL;
+    return b;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Writing one of our own: GPT-2's split, and end-of-text last
+
+static void write_letters(FILE *f, Span token) {
+    for (size_t i = 0; i < token.size; i++) {
+        char letter[4];
+        if (token.at[i] == '"' || token.at[i] == '\\') fputc('\\', f);
+        fwrite(letter, 1, utf8_encode(letter, letter_of_byte((unsigned char)token.at[i])), f);
+    }
+}
+
+static Bytes bpe_write(const Bpe *b) {
+    const char *byte_level =
+        "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": false, \"use_regex\": true}";
+    Bytes file;
+    JsonWriter w = {print_into(&file), 0};
+    json_put_string(&w, "version", "1.0");
+    fputs("null", json_key(&w, "normalizer"));
+    fputs(byte_level, json_key(&w, "pre_tokenizer"));
+    fputs("null", json_key(&w, "post_processor"));
+    fputs(byte_level, json_key(&w, "decoder"));
+    fprintf(json_key(&w, "added_tokens"),
+            "[{\"id\": %u, \"content\": \"%s\", \"special\": true, \"single_word\": false, \"lstrip\": false, "
+            "\"rstrip\": false, \"normalized\": false}]",
+            (unsigned)b->end_of_text, END_OF_TEXT_NAME);
+    fputs("{\"type\": \"BPE\", \"vocab\": {", json_key(&w, "model"));
+    for (size_t id = 0; id < bpe_size(b); id++) {
+        fputs(id ? ",\n    \"" : "\n    \"", w.f);
+        write_letters(w.f, token_bytes(b, id));
+        fprintf(w.f, "\": %zu", id);
+    }
+    fputs("\n  }, \"merges\": [", w.f);
+    for (size_t i = 0; i < b->merge_order.count; i++) {
+        fputs(i % 2 ? " " : i ? ",\n    \"" : "\n    \"", w.f);
+        write_letters(w.f, token_bytes(b, b->merge_order.at[i]));
+        if (i % 2) fputc('"', w.f);
+    }
+    fputs("]}", w.f);
+    json_end(&w);
+    fclose(w.f);
+    return file;
+}

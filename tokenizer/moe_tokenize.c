@@ -1,0 +1,279 @@
+// moe_tokenize: trains a byte-level BPE, turns text into token shards, and turns those back into text.
+#define PROGRAM "moe_tokenize"
+#include "../moe/documents.h"
+#include "../moe/printing.h"
+#include "bpe_train.h"
+#include <signal.h>
+
+static const char usage[] =
+    "Trains a byte-level BPE tokenizer, turns text into token shards, and turns those back into text.\n\n"
+    "Usage:\n"
+    "  moe_tokenize train --vocab N --out tokenizer.json FILES...\n"
+    "  moe_tokenize encode --tokenizer F --out DIR FILES...\n"
+    "  moe_tokenize decode --tokenizer F FILES...\n\n"
+    "FILES are files, folders or quoted globs, of the kinds that train_moe --data takes.\n\n"
+    "  --vocab N          train: tokens in all, with the 256 bytes and end-of-text\n"
+    "  --tokenizer PATH   a tokenizer.json, or a folder or run that has one\n"
+    "  --out PATH         train: the file to write. encode: a folder for the shards, and a copy of the tokenizer.\n"
+    "                     decode: a new file, in place of standard output\n"
+    "  --text-key TEXT    the field of a JSONL line that holds its text [text]\n"
+    "  --shard-tokens N   encode: most tokens in a shard [100000000]\n"
+    "  --help             print this\n"
+    "  --version          print the version\n";
+
+typedef struct {
+    const char *command, *vocab, *tokenizer, *out, *text_key, *shard_tokens;
+    Names paths;
+} Arguments;
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The command line
+
+static Arguments parse_arguments(int argc, char **argv) {
+    Arguments a = {argv[1], .text_key = "text", .shard_tokens = "100000000"};
+    const struct {
+        const char *name, **value, *commands;
+    } flags[] = {{"--vocab", &a.vocab, "train"},
+                 {"--tokenizer", &a.tokenizer, "encode decode"},
+                 {"--out", &a.out, "train encode decode"},
+                 {"--text-key", &a.text_key, "train encode"},
+                 {"--shard-tokens", &a.shard_tokens, "encode"}};
+    if (!equal(a.command, "train") && !equal(a.command, "encode") && !equal(a.command, "decode"))
+        die("the first word must be train, encode or decode, not \"%s\"; --help shows how", a.command);
+    for (int i = 2; i < argc; i++) {
+        size_t length = strcspn(argv[i], "="), f = 0;
+        if (!starts_with(argv[i], "--")) {
+            names_add(&a.paths, argv[i]);
+            continue;
+        }
+        while (f < LENGTH(flags) && !(strlen(flags[f].name) == length && starts_with(argv[i], flags[f].name))) f++;
+        if (f == LENGTH(flags) || !strstr(flags[f].commands, a.command))
+            die("%s has no %.*s; --help lists the flags", a.command, (int)length, argv[i]);
+        const char *value = argv[i][length] ? argv[i] + length + 1 : argv[++i];
+        if (!value || !*value || starts_with(value, "--")) die("%s needs a value; --help shows how", flags[f].name);
+        *flags[f].value = value;
+    }
+    return a;
+}
+
+static const char *required(const char *value, const char *flag, const Arguments *a) {
+    if (!value) die("%s needs %s; --help shows how", a->command, flag);
+    return value;
+}
+
+static size_t whole_number(const char *value, const char *flag, size_t least, size_t most) {
+    char *end;
+    double x = strtod(value, &end);
+    if (*end || !(x >= (double)least && x <= (double)most) || x != floor(x))
+        die("%s takes a whole number from %zu to %zu, not \"%s\"", flag, least, most, value);
+    return (size_t)x;
+}
+
+// Either all are token files, or none is.
+static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
+    DataFiles files = {.vocab = vocab, .text_key = a->text_key};
+    if (!a->paths.count) die("%s needs files, folders or globs to read; --help shows how", a->command);
+    for (size_t i = 0; i < a->paths.count; i++) find_data(&files, "the glob", a->paths.at[i], NULL);
+    if (!files.count) die("%s is empty, or has only hidden or binary files; check the path", a->paths.at[0]);
+    for (const DataFile *f = files.at; f < files.at + files.count; f++)
+        if ((f->kind == TOKENS) != tokens)
+            die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
+                tokens ? "token files" : "text and JSONL");
+    if (files.skipped) fprintf(stderr, "skipped %zu that are hidden, empty, binary or runs\n", files.skipped);
+    if (files.not_utf8) fprintf(stderr, "warning: %s\n", encoding_warning(&files).s);
+    return files;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// train
+
+typedef struct {
+    const Bpe *bytes;
+    struct {
+        Words pieces;
+        char apart[128]; // from the next thread's
+    } * threads;
+} Counting;
+
+static void count_document(void *context, Chunk *c, const char *s, size_t size, bool ends_document) {
+    const Counting *job = context;
+    (void)c, (void)ends_document;
+    visit_pieces(job->bytes, s, size, count_piece, &job->threads[thread_index()].pieces);
+}
+
+// Before the work, not after it. Only another tokenizer is overwritten.
+static void check_can_write_tokenizer(const char *path) {
+    if (is_folder(path)) die("--out %s is a folder; give a file, such as %s/tokenizer.json", path, path);
+    Bytes old = exists(path) ? read_file(path) : (Bytes){0};
+    if (old.size && !(strstr(old.at, "\"model\"") && strstr(old.at, "\"added_tokens\"")))
+        die("--out %s is there, and is no tokenizer; choose another name", path);
+    free(old.at);
+    if (strrchr(path, '/') > path) make_folders(text("%.*s", (int)(strrchr(path, '/') - path), path).s);
+    File probe = open_to_write(text("%s.partial", path).s);
+    close(probe.fd), unlink(probe.path.s);
+}
+
+static void train(const Arguments *a) {
+    size_t vocab = whole_number(required(a->vocab, "--vocab", a), "--vocab", BYTE_VOCAB, MAX_TOKEN_ID);
+    required(a->out, "--out", a);
+    DataFiles files = input_files(a, false, vocab);
+    check_can_write_tokenizer(a->out);
+
+    double start = now();
+    Bpe *bytes = with_end_of_text(bpe_of_bytes());
+    bytes->whole_pieces = true; // so that chunks end only where pieces do
+    Counting job = {bytes, allocate(thread_count(), sizeof *job.threads)};
+    size_t size = read_documents(&files, bytes, "counting", (Consumer){count_document, NULL, &job});
+    Words *all = &job.threads[0].pieces;
+    for (size_t t = 1; t < thread_count(); words_free(&job.threads[t++].pieces)) {
+        const Words *own = &job.threads[t].pieces;
+        for (size_t i = 0; i < own->count; i++)
+            add_word(all, spelling(own, own->at + i), own->at[i].size)->value += own->at[i].value;
+    }
+    if (isatty(STDERR_FILENO)) fprintf(stderr, "merging     %s distinct words\r", human_count((double)all->count).s);
+    Bpe *bpe = learn_bpe(all, vocab);
+    show_progress("", 0, 0, start);
+    Bytes file = bpe_write(bpe);
+    write_file(a->out, file);
+    printf("%s: %zu tokens, from %s in %.1f s\n", a->out, bpe_size(bpe), human_bytes((double)size).s, now() - start);
+    if (bpe_size(bpe) < vocab)
+        printf("That is short of --vocab %zu, since every word of the text is a token already.\n", vocab);
+    free(file.at), words_free(all), free(job.threads), bpe_free(bpe), bpe_free(bytes), data_files_free(&files);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// encode. Shards are hidden until all are whole, so that nobody trains on a part by mistake.
+
+static struct {
+    const char *folder;
+    size_t width, limit;
+    size_t count, filled, tokens; // shards begun, tokens in the last, and in all
+    File file;
+} shards;
+
+static Text shard_path(size_t i, bool hidden) {
+    return text("%s/%sshard-%06zu.bin", shards.folder, hidden ? "." : "", i);
+}
+
+static void remove_hidden_shards(void) {
+    for (size_t i = 0; unlink(shard_path(i, true).s) == 0;) i++;
+    rmdir(shards.folder); // if that is all it had
+}
+
+static void finish_shard(void) {
+    const int32_t *magic = shard_magic[shards.width == 4];
+    write_at(&shards.file, (int32_t[SHARD_HEADER / 4]){magic[0], magic[1], (int32_t)shards.filled}, SHARD_HEADER, 0);
+    sync_and_close(&shards.file);
+    shards.filled = 0;
+}
+
+static void write_tokens(void *unused, size_t file, const void *tokens, size_t count) {
+    (void)unused, (void)file;
+    for (size_t done = 0, part; done < count; done += part) {
+        if (!shards.filled) shards.file = open_to_write(shard_path(shards.count++, true).s);
+        part = min_size(count - done, shards.limit - shards.filled);
+        write_at(&shards.file, (const char *)tokens + done * shards.width, part * shards.width,
+                 SHARD_HEADER + shards.filled * shards.width);
+        if ((shards.filled += part) == shards.limit) finish_shard();
+    }
+    shards.tokens += count;
+}
+
+// Returns whether it has this tokenizer already.
+static bool check_shard_folder(const Tokenizer *t) {
+    Names names = list_folder(shards.folder);
+    for (size_t i = 0; i < names.count; i++)
+        if (names.at[i][0] != '.' && may_be_bare_tokens(names.at[i]))
+            die("--out %s already has token files, such as %s; remove them, or choose another folder", shards.folder,
+                names.at[i]);
+    names_free(names);
+    Tokenizer there = tokenizer_in(shards.folder);
+    bool has = has_tokenizer(&there);
+    if (has && tokenizer_digest(&there) != tokenizer_digest(t))
+        die("--out %s has another tokenizer; choose another folder", shards.folder);
+    tokenizer_free(&there);
+    return has;
+}
+
+static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
+    shards.folder = required(a->out, "--out", a), shards.width = token_width(t->bpe);
+    shards.limit = whole_number(a->shard_tokens, "--shard-tokens", 1, INT32_MAX);
+    DataFiles files = input_files(a, false, t->size);
+    bool has_tokenizer = check_shard_folder(t);
+    remove_hidden_shards(); // of one that was killed
+    make_folders(shards.folder);
+    atexit(remove_hidden_shards);
+
+    double start = now();
+    size_t size = encode_files(&files, t->bpe, write_tokens, NULL);
+    if (!shards.tokens) die("%s has no text; check the path and --text-key", a->paths.at[0]);
+    if (shards.filled) finish_shard();
+    if (!has_tokenizer) tokenizer_save(t, shards.folder, 0);
+    for (size_t i = 0; i < shards.count; i++)
+        check_write(rename(shard_path(i, true).s, shard_path(i, false).s) == 0, shards.folder);
+    sync_folder(shards.folder);
+    printf("%s: %zu tokens in %zu shard%s of %zu bits, from %s in %.1f s\n", shards.folder, shards.tokens, shards.count,
+           shards.count == 1 ? "" : "s", 8 * shards.width, human_bytes((double)size).s, now() - start);
+    data_files_free(&files);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// decode. A file or a pipe gets the very bytes, and a terminal only what is safe for it.
+
+static void decode(const Arguments *a, const Tokenizer *t) {
+    DataFiles files = input_files(a, true, t->size);
+    if (a->out && exists(a->out)) die("--out %s is there already; remove it, or choose another name", a->out);
+    const char *name = a->out ? a->out : "standard output";
+    check_write(!a->out || freopen(a->out, "w", stdout), name);
+    const bool terminal = isatty(STDOUT_FILENO);
+    size_t total = 0, done = 0;
+    for (size_t i = 0; i < files.count; i++) total += files.at[i].count * files.at[i].width;
+    Pending pending = {0};
+    double start = now();
+    for (const DataFile *f = files.at; f < files.at + files.count; f++) {
+        static char block[1 << 20];
+        File file = open_to_read(f->path);
+        for (size_t first = 0, count; first < f->count; first += count) {
+            count = min_size(sizeof block / f->width, f->count - first);
+            read_at(&file, block, count * f->width, f->offset + first * f->width);
+            for (size_t i = 0; i < count; i++) {
+                size_t id = 0;
+                memcpy(&id, block + i * f->width, f->width);
+                if (id >= t->size)
+                    die("%s: token %zu has id %zu, but %s has %zu; give the tokenizer that made it", f->path, first + i,
+                        id, t->path.s, t->size);
+                Span token = token_bytes(t->bpe, id);
+                for (size_t j = 0; j < token.size; j++)
+                    if (terminal) print_byte(stdout, &pending, (unsigned char)token.at[j]);
+                    else putc_unlocked(token.at[j], stdout);
+            }
+            check_write(!ferror(stdout), name);
+            if (!terminal) show_progress("decoding", done += count * f->width, total, start);
+        }
+        close(file.fd);
+    }
+    if (terminal) print_byte(stdout, &pending, -1), putchar('\n');
+    check_write(fflush(stdout) == 0, name);
+    data_files_free(&files);
+}
+
+int main(int argc, char **argv) {
+    for (int i = 1; i < argc; i++) {
+        if (equal(argv[i], "--help") || equal(argv[i], "-h")) return fputs(usage, stdout), 0;
+        if (equal(argv[i], "--version")) return puts(PROGRAM " " VERSION), 0;
+    }
+    if (argc < 2) return fputs(usage, stderr), 2;
+    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+    static Arguments a;
+    a = parse_arguments(argc, argv);
+    if (equal(a.command, "train")) {
+        train(&a);
+    } else {
+        Tokenizer t = tokenizer_at(required(a.tokenizer, "--tokenizer", &a));
+        check_can_encode(&t);
+        (equal(a.command, "encode") ? encode_to_shards : decode)(&a, &t);
+        tokenizer_free(&t);
+    }
+    names_free(a.paths);
+    return 0;
+}
