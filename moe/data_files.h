@@ -13,7 +13,7 @@ typedef struct {
     const void *memory; // if it is no file
     size_t size;
     DataKind kind;
-    uint64_t start_digest;       // of a text
+    uint64_t sample_digest;      // of a text
     size_t offset, width, count; // of TOKENS: the first one's byte, the bytes of each, and how many
 } DataFile;
 
@@ -21,6 +21,8 @@ typedef struct {
     DataFile *at;
     size_t count, room;
     size_t texts, skipped;
+    Text binary; // the largest file that was skipped as such, or ""
+    size_t binary_size;
     size_t not_utf8; // 1 + the index of the first text that seems to be in another encoding, or 0
     size_t vocab;    // these two say how to read them
     const char *text_key;
@@ -97,22 +99,27 @@ static inline bool parse_npy(DataFile *f, Bytes head) {
     return check_token_count(f), true;
 }
 
-// nanoGPT's and OLMo's files say nothing of their width. Two 16-bit ids, read as one, would be past any vocabulary.
+static inline bool is_printable(Bytes head) {
+    size_t i = 0;
+    while (i < head.size && ((head.at[i] >= ' ' && head.at[i] < 0x7F) || (head.at[i] && strchr("\t\r\n", head.at[i]))))
+        i++;
+    return i == head.size;
+}
+
+// nanoGPT's and OLMo's files say nothing of their width. Two narrow ids, read as one, would be past any vocabulary.
 static inline bool parse_bare_tokens(DataFile *f, Bytes head, size_t vocab) {
-    if (!may_be_bare_tokens(f->path)) return false;
-    if (f->size % 2)
-        die("%s has no header, and its %zu bytes are not whole 16-bit tokens; copy or tokenize it again", f->path,
-            f->size);
+    if (!may_be_bare_tokens(f->path) || (head.size >= 64 && is_printable(head))) return false;
     size_t limit = vocab > 256 ? max_size(vocab, 1 << 19) : vocab;
-    bool wide = true;
-    for (size_t at = 0; at + 4 <= head.size; at += 4) {
-        uint32_t id;
-        wide &= (memcpy(&id, head.at + at, 4), id < limit);
+    for (f->width = 8; f->width > 2; f->width /= 2) {
+        size_t highest = 0;
+        for (size_t at = 0, id = 0; at + f->width <= head.size; at += f->width)
+            memcpy(&id, head.at + at, f->width), highest = max_size(highest, id);
+        if (highest && highest < limit) break;
     }
-    if (wide && f->size % 4 && f->size > 64)
-        die("%s has no header, and its %zu bytes are not whole 32-bit tokens; copy or tokenize it again", f->path,
-            f->size);
-    f->width = wide && f->size % 4 == 0 ? 4 : 2, f->count = f->size / f->width;
+    if (f->size % f->width)
+        die("%s has no header, and its %zu bytes are not whole %zu-bit tokens; copy or tokenize it again", f->path,
+            f->size, 8 * f->width);
+    f->count = f->size / f->width;
     return true;
 }
 
@@ -128,6 +135,8 @@ static inline void refuse_other_formats(const DataFile *f, Bytes head) {
         {"\x28\xB5\x2F\xFD", "", "is compressed with zstd; unpack it first, with unzstd"},
         {"\3757zXZ", "", "is compressed with xz; unpack it first, with unxz"},
         {"\x04\x22\x4D\x18", "", "is compressed with lz4; unpack it first, with unlz4"},
+        {"7z\xBC\xAF\x27\x1C", "", "is a 7z archive; unpack it first, with `7z x`"},
+        {"]", ".lzma", "is compressed with lzma; unpack it first, with unlzma"},
         {"PK\3\4", ".zip", "is a zip archive; unpack it first, with unzip"},
         {"PK\3\4", ".npz", "is a zip archive of arrays; unpack it first, with unzip"},
         {"PK\3\4", ".bin", "is a zip archive, as PyTorch's files are; give text or tokens"},
@@ -148,27 +157,31 @@ static inline bool is_binary(Bytes head) {
     return !has_prefix(head, "\xFF\xFE") && !has_prefix(head, "\xFE\xFF") && memchr(head.at, 0, head.size);
 }
 
-// JSON that has our key in it counts even if it is broken or spread over lines, so that it is refused and not learnt.
-static inline bool looks_like_json_lines(const char *path, const char *start, const char *text_key) {
+// JSON that was meant as documents counts even if it is broken or spread over lines, so that it is refused and not
+// learnt: a .jsonl, and a .json that has our key or was `named` by itself.
+static inline bool looks_like_json_lines(const char *path, bool named, const char *start, const char *text_key) {
     start += strspn(start, " \t\r\n");
     size_t line = strcspn(start, "\n"), trimmed = line;
     while (trimmed && strchr(" \t\r", start[trimmed - 1])) trimmed--;
     const char *key = strstr(start, text("\"%.1000s\"", text_key).s);
-    if (*start != '{' && *start != '[') return false;
-    if (has_extension(path, ".jsonl") || has_extension(path, ".ndjson") || (key && has_extension(path, ".json")))
-        return true;
+    if (has_extension(path, ".jsonl") || has_extension(path, ".ndjson")) return true;
+    if (has_extension(path, ".json") && (key || named)) return true;
     bool opens_object = *start == '{' && start[1 + strspn(start + 1, " \t")] == '"' && memchr(start, ':', line);
     return opens_object && (start[trimmed - 1] == '}' || !start[line] || (key && key < start + line));
 }
 
-static inline void sniff_text(DataFiles *files, DataFile *f) {
-    char start[4 * SNIFF_BYTES + 1];
+static inline void sniff_text(DataFiles *files, DataFile *f, bool named) {
+    char start[4 * SNIFF_BYTES + 1], sample[256];
     TextReader reader = open_text(f->path, NULL, f->size);
     size_t size = read_text(&reader, start, sizeof start - 1);
+    f->sample_digest = hash_bytes(start, size);
+    for (size_t i = 1; reader.at < f->size && i <= 16; i++) {
+        read_at(&reader.file, sample, sizeof sample, (f->size - sizeof sample) / 16 * i);
+        f->sample_digest = random_bits(f->sample_digest, hash_bytes(sample, sizeof sample));
+    }
     close_text(&reader);
     start[size] = 0;
-    f->start_digest = hash_bytes(start, size);
-    f->kind = looks_like_json_lines(f->path, start, files->text_key) ? JSON_LINES : TEXT;
+    f->kind = looks_like_json_lines(f->path, named, start, files->text_key) ? JSON_LINES : TEXT;
     uint32_t code;
     for (size_t at = 0, length; !files->not_utf8 && at < size && (length = utf8_decode(&code, start + at, size - at));
          at += length)
@@ -180,7 +193,7 @@ static inline void sniff_text(DataFiles *files, DataFile *f) {
 // Files, folders and globs
 
 // Returns false if the file is binary.
-static inline bool add_file(DataFiles *files, const char *path, const struct stat *info) {
+static inline bool add_file(DataFiles *files, const char *path, const struct stat *info, bool named) {
     char start[SNIFF_BYTES + 1] = "";
     File file = open_to_read(path);
     DataFile f = {copy_string(path), *info, NULL, file_size(&file), TOKENS};
@@ -190,7 +203,7 @@ static inline bool add_file(DataFiles *files, const char *path, const struct sta
     refuse_other_formats(&f, head);
     if (!parse_shard(&f, head) && !parse_npy(&f, head) && !parse_bare_tokens(&f, head, files->vocab)) {
         if (is_binary(head)) return free(f.path), false;
-        sniff_text(files, &f);
+        sniff_text(files, &f, named);
     }
     PUSH(*files, f);
     return true;
@@ -229,9 +242,11 @@ static inline void add_path(DataFiles *files, const char *path, const DataFiles 
         names_free(names);
     } else if (S_ISREG(info.st_mode) ? info.st_size == 0 : up != NULL) {
         files->skipped++;
-    } else if (!add_file(files, path, &info)) {
+    } else if (!add_file(files, path, &info, !up)) {
         if (!up)
             die("%s has NUL bytes, and no header of a token file; save text as UTF-8, and name bare tokens .bin", path);
+        if ((size_t)info.st_size > files->binary_size)
+            files->binary = text("%s", path), files->binary_size = (size_t)info.st_size;
         files->skipped++;
     }
 }
@@ -246,10 +261,14 @@ static inline void find_data(DataFiles *files, const char *what, const char *pat
     if (glob(pattern, GLOB_NOSORT, NULL, &found)) die("%s %s matches no file; check the pattern", what, pattern);
     qsort(found.gl_pathv, found.gl_pathc, sizeof *found.gl_pathv, by_name);
     for (size_t i = 0; i < found.gl_pathc; i++) {
-        const char *path = found.gl_pathv[i], *slash = strrchr(path, '/');
-        if (!is_tokenizer_file(slash ? slash + 1 : path)) add_path(files, path, except, NULL);
+        if (!is_tokenizer_file(name_in_folder(found.gl_pathv[i]))) add_path(files, found.gl_pathv[i], except, NULL);
     }
     globfree(&found);
+}
+
+static inline Text skipped_text(const DataFiles *files) {
+    return text("skipped %zu that are hidden, empty, binary or runs%s%.1000s", files->skipped,
+                files->binary_size ? ", of which the largest binary is " : "", files->binary.s);
 }
 
 static inline Text encoding_warning(const DataFiles *files) {

@@ -79,7 +79,13 @@ static inline Text missing_text(const Json *record, const char *key) {
                 key, *keys.s ? keys.s : "none");
 }
 
-// Blank lines and empty texts are no documents.
+static inline bool has_key(const Json *record, const char *key) {
+    const Json *j = record->first;
+    while (j && !equal(j->key, key)) j = j->next;
+    return j;
+}
+
+// Blank lines, and empty or null texts, are no documents.
 static inline void read_lines(Chunk *c, const char *key, Consumer consumer) {
     for (char *line = c->text, *end; line < c->text + c->size && !c->problem; line = end + 1) {
         end = memchr(line, '\n', (size_t)(c->text + c->size - line));
@@ -90,14 +96,14 @@ static inline void read_lines(Chunk *c, const char *key, Consumer consumer) {
         Json *record = blank ? NULL : json_parse_record((Bytes){line, (size_t)(end - line)}, &error);
         const Json *value = json_get(record, key);
         if (!blank && !record)
-            c->problem =
-                copy_string(text("is not valid JSON: %s; mend or remove the line. Each must be one whole object, "
-                                 "which `jq -c '.[]'` makes of a list",
-                                 error)
-                                .s);
-        else if (record && (!value || value->type != JSON_STRING))
+            c->problem = copy_string(
+                text("is not valid JSON by itself: %s; each line must be one object, which `jq -c '.[]'` makes of a "
+                     "list. Mend or remove the line, or leave the file out with a glob such as 'folder/*.jsonl'",
+                     error)
+                    .s);
+        else if (record && (value ? value->type != JSON_STRING : !has_key(record, key)))
             c->problem = copy_string(missing_text(record, key).s);
-        else if (record && value->size) consumer.work(consumer.context, c, value->string, value->size, true);
+        else if (value && value->size) consumer.work(consumer.context, c, value->string, value->size, true);
         c->lines += !c->problem;
         json_free(record);
     }

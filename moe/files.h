@@ -41,6 +41,15 @@ static inline uint64_t modified_at(const struct stat *s) {
     return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
 }
 
+static inline const char *name_in_folder(const char *path) {
+    return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+}
+
+static inline Text folder_of(const char *path) {
+    int length = (int)(name_in_folder(path) - path);
+    return length ? text("%.*s", length - (length > 1), path) : text(".");
+}
+
 static inline Text absolute_path(const char *path) {
     Text here;
     return *path == '/' || !getcwd(here.s, sizeof here.s) ? text("%s", path) : text("%s/%s", here.s, path);

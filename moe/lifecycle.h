@@ -46,6 +46,7 @@ static void open_output(Run *run) {
 static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     Options *o = &run->options;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
     find_launcher();
     *run = (Run){options_parse(argc, argv), .program = argv[0], .device.plan = &run->plan};
     if (o->help && !world.rank) print_help();

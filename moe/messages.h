@@ -57,6 +57,19 @@ static void print_gpu(const Run *run) {
         printf("note        this uses one GPU; --gpus %zu uses all\n", card->visible);
 }
 
+static void print_files(const DataFiles *files) {
+    static const char *const kinds[] = {[TEXT] = "text", [JSON_LINES] = "JSONL", [TOKENS] = "token"};
+    printf("files      ");
+    for (size_t kind = 0, printed = 0; kind < LENGTH(kinds); kind++) {
+        size_t count = 0;
+        for (size_t i = 0; i < files->count; i++) count += files->at[i].kind == kind;
+        if (count) printf("%s %zu %s file%s", printed++ ? "," : "", count, kinds[kind], count > 1 ? "s" : "");
+    }
+    printf("%s%s\n", files->skipped ? "; " : "", files->skipped ? skipped_text(files).s : "");
+    if (files->texts && files->texts < files->count)
+        puts("warning     --data has both text and tokens; if the one is made of the other, it is trained on twice");
+}
+
 static void print_banner(const Run *run) {
     const Options *o = &run->options;
     fputs(run->notes.at, stdout);
@@ -69,9 +82,9 @@ static void print_banner(const Run *run) {
         size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
         printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.files.at->path,
                human_count((double)run->loader.stream.tokens).s, human_count((double)run->validation.tokens).s);
-        if (run->data.files.skipped)
-            printf("; skipped %zu that are hidden, empty, binary or runs", run->data.files.skipped);
-        printf("\nplan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
+        putchar('\n');
+        if (o->data) print_files(&run->data.files);
+        printf("plan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
                (double)sequences / (double)stream_sequences(run->loader.stream, o->seq_len));
         if (o->micro_batch < o->batch / world.ranks) printf(", %zu sequences at a time", o->micro_batch);
         putchar('\n');

@@ -18,15 +18,17 @@ static void on_signal(int number) {
     }
 }
 
-static void catch_signals(bool training) {
-    signal(SIGPIPE, SIG_IGN); // a closed pager must not cost the run
-    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
-    if (!training) return;
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+static void on_stop_signals(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGUSR1, &action, NULL); // mpirun passes this one on, but follows the other two with a kill
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // but not under nohup
+}
+
+static void catch_signals(bool training) {
+    signal(SIGPIPE, SIG_IGN); // a closed pager must not cost the run
+    if (training) on_stop_signals(on_signal);
 }
 
 // All ranks must ask together, and get one answer.

@@ -22,7 +22,7 @@ static Config read_config_flag(const char *path) {
 // Weights that have a tokenizer keep it, since their ids mean nothing under another.
 static void take_tokenizer_flag(Run *run) {
     Tokenizer *own = &run->tokenizer, asked = tokenizer_at(run->options.tokenizer);
-    if (own->size && tokenizer_digest(own) != tokenizer_digest(&asked))
+    if (own->size && own->vocabulary != asked.vocabulary)
         die("--tokenizer %s is not the one that the weights in %s have; drop the flag, or start from fresh weights",
             run->options.tokenizer, run->origin.s);
     if (own->size) {
@@ -34,18 +34,25 @@ static void take_tokenizer_flag(Run *run) {
     *own = asked;
 }
 
-// moe_tokenize leaves a copy of the tokenizer beside its shards.
-static bool has_tokens_and_tokenizer(const char *folder) {
-    if (!folder || !exists(text("%s/%s", folder, tokenizer_files[TOKENIZER_JSON]).s)) return false;
-    Names names = list_folder(folder);
-    bool found = false;
-    for (size_t i = 0; i < names.count; i++) found |= may_be_bare_tokens(names.at[i]);
+// moe_tokenize leaves a copy of the tokenizer beside its shards. Returns the first such folder of a path, or "".
+static Text tokenizer_beside(const char *path, size_t depth) {
+    Text found = {""};
+    glob_t matches;
+    if (may_be_bare_tokens(path) && exists(path) &&
+        exists(text("%s/%s", folder_of(path).s, tokenizer_files[TOKENIZER_JSON]).s))
+        return folder_of(path);
+    if (is_glob(path) && !glob(path, 0, NULL, &matches))
+        found = tokenizer_beside(matches.gl_pathv[0], depth), globfree(&matches);
+    Names names = depth && is_folder(path) ? list_folder(path) : (Names){0};
+    for (size_t i = 0; i < names.count && !*found.s; i++)
+        if (names.at[i][0] != '.') found = tokenizer_beside(text("%s/%s", path, names.at[i]).s, depth - 1);
     return names_free(names), found;
 }
 
 static void start_afresh(Run *run) {
     Options *o = &run->options;
-    if (!o->tokenizer && has_tokens_and_tokenizer(o->data)) o->tokenizer = copy_string(o->data);
+    Text beside = o->data && !o->tokenizer ? tokenizer_beside(o->data, 2) : (Text){""};
+    if (*beside.s) o->tokenizer = copy_string(beside.s);
     if (o->tokenizer) run->tokenizer = tokenizer_at(o->tokenizer);
     Config base = o->config ? read_config_flag(o->config) : o->model;
     model_from_flags(o, o->config ? &base : NULL, o->tokenizer ? run->tokenizer.size : BYTE_VOCAB);
@@ -150,6 +157,20 @@ static void choose_model(Run *run) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Data
 
+// The check of their ids would pass under any tokenizer that is large enough.
+static void check_tokenizers_beside(const DataFiles *files, const Tokenizer *ours) {
+    Text checked = {""};
+    for (const DataFile *f = files->at; ours->size && f < files->at + files->count; f++) {
+        if (f->kind != TOKENS || equal(checked.s, folder_of(f->path).s)) continue;
+        checked = folder_of(f->path);
+        Tokenizer theirs = tokenizer_in(checked.s);
+        if (theirs.size && theirs.vocabulary != ours->vocabulary)
+            die("%s was made with %s, and this run has %s; tokenize the text again, or give the text itself", f->path,
+                theirs.path.s, *ours->path.s ? ours->path.s : "bytes");
+        tokenizer_free(&theirs);
+    }
+}
+
 // Without a tokenizer, text is bytes.
 static void choose_tokenizer(Run *run) {
     const Options *o = &run->options;
@@ -158,7 +179,7 @@ static void choose_tokenizer(Run *run) {
     bool fresh = !*run->origin.s, has_text = train->texts || val->texts;
     bool has_tokens = train->texts < train->count || val->texts < val->count;
     if (has_tokenizer(t) && has_text) check_can_encode(t);
-    if (!same_as_rank_0(tokenizer_digest(t)))
+    if (!same_as_rank_0(t->bpe ? bpe_digest(t->bpe) : t->vocabulary))
         die("the tokenizer is not the same here as on rank 0; give every rank the same files");
     if (has_text && has_tokens && (!t->bpe || is_byte_tokenizer(t->bpe)) && o->model.vocab != BYTE_VOCAB)
         die("--data and --val-data mix token files with text, which is read as bytes; give only one kind, or the "
@@ -231,6 +252,8 @@ static void open_data(Run *run) {
     run->data =
         o->data || !o->steps ? find_corpus(o, "--data", o->data, same ? NULL : &run->val_data.files) : own_corpus(o);
     choose_tokenizer(run);
+    check_tokenizers_beside(&run->data.files, &run->tokenizer),
+        check_tokenizers_beside(&run->val_data.files, &run->tokenizer);
     for (size_t i = 0; i < 2; i++) { // the smaller first, so that a fault in it shows soon
         Corpus *corpus = i ? &run->data : &run->val_data;
         const char *flag = i ? "--data" : "--val-data", *pattern = i ? o->data : o->val_data;

@@ -19,10 +19,10 @@ static inline void read_raw(const TextReader *r, void *out, size_t size) {
 
 static inline TextReader open_text(const char *path, const void *memory, size_t size) {
     TextReader r = {memory ? (File){-1} : open_to_read(path), memory, 0, size};
-    char mark[4] = "";
-    read_raw(&r, mark, min_size(3, size));
-    r.encoding = starts_with(mark, "\xFF\xFE") ? UTF16_LE : starts_with(mark, "\xFE\xFF") ? UTF16_BE : UTF8;
-    r.at = r.encoding != UTF8 ? 2 : equal(mark, "\xEF\xBB\xBF") ? 3 : 0;
+    uint32_t mark = 0; // with its first byte lowest
+    read_raw(&r, &mark, min_size(3, size));
+    r.encoding = (mark & 0xFFFF) == 0xFEFF ? UTF16_LE : (mark & 0xFFFF) == 0xFFFE ? UTF16_BE : UTF8;
+    r.at = r.encoding != UTF8 ? 2 : mark == 0xBFBBEF ? 3 : 0;
     if (r.encoding != UTF8 && size % 2)
         die("%s: UTF-16 text with half a character at its end; copy or save it again", path);
     return r;

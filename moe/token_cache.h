@@ -13,6 +13,13 @@ static void remove_unclaimed(void) {
     for (size_t i = 0; unclaimed.files.count && i < LENGTH(unclaimed.folders); i++) rmdir(unclaimed.folders[i].s);
 }
 
+// Nothing has been trained yet, so a request to stop needs no save.
+static void stop_tokenizing(int number) {
+    (void)number;
+    remove_unclaimed(); // NOLINT(bugprone-signal-handler): it only unlinks
+    _exit(EXIT_STOPPED);
+}
+
 static char *new_run_folder(void) {
     char stamp[32];
     strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime(&(time_t){time(NULL)}));
@@ -35,11 +42,11 @@ static bool appears(const char *folder, const char *path) {
     return exists(path);
 }
 
-// Of the texts' sizes and starts, which all ranks must agree on; and with `times`, of when they were last written.
+// Of the texts' sizes and samples, which all ranks must agree on; and with `times`, of when they were last written.
 static uint64_t texts_digest(const DataFiles *files, bool times) {
     uint64_t digest = random_key(0, files->text_key);
     for (const DataFile *f = files->at; f < files->at + files->count; f++) {
-        digest = random_bits(digest, f->kind == TOKENS ? 0 : f->size + f->start_digest);
+        digest = random_bits(digest, f->kind == TOKENS ? 0 : random_bits(f->sample_digest, 2 * f->size + f->kind));
         if (times && f->kind != TOKENS) digest = random_bits(digest, modified_at(&f->info));
     }
     return digest;
@@ -49,8 +56,9 @@ static void tokenize_for_run(Run *run, const Corpus *corpus, const char *folder,
     if (!unclaimed.files.count) atexit(remove_unclaimed);
     unclaimed.folders[0] = text("%s", folder), unclaimed.folders[1] = text("%s", run->options.out);
     make_folders(folder);
-    File f = open_to_write(text("%s.%d", path, (int)getpid()).s);
-    names_add(&unclaimed.files, f.path.s), names_add(&unclaimed.files, path);
+    Text partial = text("%s.%d", path, (int)getpid());
+    names_add(&unclaimed.files, partial.s), names_add(&unclaimed.files, path);
+    File f = open_to_write(partial.s);
     size_t threads = thread_count(); // the other ranks are waiting
     if (!*environment("OMP_NUM_THREADS", "")) use_threads(max_size(threads, run->seats[0].cores.count));
     write_tokenized(&f, corpus, run->tokenizer.bpe);
@@ -80,6 +88,7 @@ static Text tokenize_texts(Run *run, Corpus *corpus, const char *flag) {
     if (!o->steps && !o->out) return tokenize_in_passing(corpus, bpe), text("%s", "");
 
     name_output(o);
+    on_stop_signals(stop_tokenizing);
     uint64_t key = random_bits(random_key(bpe_digest(bpe), VERSION), texts_digest(&corpus->files, true));
     broadcast(&key, sizeof key);
     Text folder = text("%s/tokens", o->out), name = text("%s.cache", checksum_text(key).s),
@@ -92,7 +101,7 @@ static Text tokenize_texts(Run *run, Corpus *corpus, const char *flag) {
         File f = open_to_read(path.s);
         bool whole = map_tokenized(corpus, &f, bpe);
         close(f.fd);
-        if (!on_any_rank(!whole)) return name;
+        if (!on_any_rank(!whole)) return on_stop_signals(SIG_DFL), name;
         if (again) die("%s does not read back as it was written; check the disk, or choose another --out", path.s);
     }
 }

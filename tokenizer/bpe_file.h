@@ -55,7 +55,7 @@ static Text read_split(Split *split, const Json *file) {
     bool several;
     const Json *first = first_step(json_get(file, "pre_tokenizer"), "pretokenizers", &several), *last = first;
     if (several && first && first->next) last = first->next;
-    if (!first) return text("no ByteLevel pre_tokenizer");
+    if (!first || !*type_of(first)) return text("no ByteLevel pre_tokenizer");
     if (!equal(type_of(last), "ByteLevel") || (several && last->next))
         return text("a %.40s pre_tokenizer%s", type_of(first), last != first ? " and others after it" : "");
     if (is_set(json_get(last, "add_prefix_space"))) return text("add_prefix_space");

@@ -79,7 +79,7 @@ static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
         if ((f->kind == TOKENS) != tokens)
             die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
                 tokens ? "token files" : "text and JSONL");
-    if (files.skipped) fprintf(stderr, "skipped %zu that are hidden, empty, binary or runs\n", files.skipped);
+    if (files.skipped) fprintf(stderr, "%s\n", skipped_text(&files).s);
     if (files.not_utf8) fprintf(stderr, "warning: %s\n", encoding_warning(&files).s);
     return files;
 }
@@ -101,14 +101,20 @@ static void count_document(void *context, Chunk *c, const char *s, size_t size, 
     visit_pieces(job->bytes, s, size, count_piece, &job->threads[thread_index()].pieces);
 }
 
-// Before the work, not after it. Only another tokenizer is overwritten.
+// Before the work, not after it. Only another tokenizer is overwritten, and only if no shards or weights need it.
 static void check_can_write_tokenizer(const char *path) {
     if (is_folder(path)) die("--out %s is a folder; give a file, such as %s/tokenizer.json", path, path);
     Bytes old = exists(path) ? read_file(path) : (Bytes){0};
     if (old.size && !(strstr(old.at, "\"model\"") && strstr(old.at, "\"added_tokens\"")))
         die("--out %s is there, and is no tokenizer; choose another name", path);
     free(old.at);
-    if (strrchr(path, '/') > path) make_folders(text("%.*s", (int)(strrchr(path, '/') - path), path).s);
+    Names beside = list_folder(folder_of(path).s);
+    for (size_t i = 0; equal(name_in_folder(path), tokenizer_files[TOKENIZER_JSON]) && exists(path) && i < beside.count;
+         i++)
+        if (may_be_bare_tokens(beside.at[i]) || ends_with(beside.at[i], ".safetensors"))
+            die("--out %s is the tokenizer of %s beside it; choose another name", path, beside.at[i]);
+    names_free(beside);
+    make_folders(folder_of(path).s);
     File probe = open_to_write(text("%s.partial", path).s);
     close(probe.fd), unlink(probe.path.s);
 }
@@ -189,7 +195,7 @@ static bool check_shard_folder(const Tokenizer *t) {
     names_free(names);
     Tokenizer there = tokenizer_in(shards.folder);
     bool has = has_tokenizer(&there);
-    if (has && tokenizer_digest(&there) != tokenizer_digest(t))
+    if (has && there.vocabulary != t->vocabulary)
         die("--out %s has another tokenizer; choose another folder", shards.folder);
     tokenizer_free(&there);
     return has;

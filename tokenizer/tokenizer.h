@@ -2,10 +2,11 @@
 #pragma once
 #include "bpe_file.h"
 
-enum { TOKENIZER_JSON, TOKENIZER_CONFIG, SENTENCEPIECE, GENERATION_CONFIG };
-static const char *const tokenizer_files[] = {
-    "tokenizer.json",          "tokenizer_config.json", "tokenizer.model",   "generation_config.json",
-    "special_tokens_map.json", "chat_template.jinja",   "chat_template.json"};
+enum { TOKENIZER_JSON, TOKENIZER_CONFIG, SENTENCEPIECE, VOCAB_JSON, GENERATION_CONFIG };
+static const char *const tokenizer_files[] = {"tokenizer.json",    "tokenizer_config.json",   "tokenizer.model",
+                                              "vocab.json",        "generation_config.json",  "merges.txt",
+                                              "added_tokens.json", "special_tokens_map.json", "chat_template.jinja",
+                                              "chat_template.json"};
 
 typedef struct {
     size_t at[8], count;
@@ -17,12 +18,14 @@ typedef struct {
     Text feature;         // which this is then the reason for
     Text path;            // "" for the bytes of our own
     size_t size;          // of its vocabulary, or 0 without a tokenizer.json
+    uint64_t vocabulary;  // a digest of what its ids mean, but for added tokens, in which a chat model may differ from
+                          // its base
     FewIds bos, eos, pad; // for config.json
     FewIds prefix;        // what transformers puts before a prompt
 } Tokenizer;
 
 static inline bool has_tokenizer(const Tokenizer *t) {
-    return t->files[TOKENIZER_JSON].at || t->files[SENTENCEPIECE].at;
+    return t->files[TOKENIZER_JSON].at || t->files[SENTENCEPIECE].at || t->files[VOCAB_JSON].at;
 }
 
 static inline bool is_tokenizer_file(const char *name) {
@@ -34,11 +37,6 @@ static inline bool is_tokenizer_file(const char *name) {
 static inline void tokenizer_free(Tokenizer *t) {
     for (size_t i = 0; i < LENGTH(tokenizer_files); i++) free(t->files[i].at);
     bpe_free(t->bpe);
-}
-
-// Two that give the same ids have the same digest, if we can encode with them.
-static inline uint64_t tokenizer_digest(const Tokenizer *t) {
-    return t->bpe ? bpe_digest(t->bpe) : hash_bytes(t->files[TOKENIZER_JSON].at, t->files[TOKENIZER_JSON].size);
 }
 
 static inline void check_can_encode(const Tokenizer *t) {
@@ -63,15 +61,6 @@ static inline Bytes tokenizer_config(const Json *old, const char *end_of_text) {
     json_end(&w);
     fclose(w.f);
     return file;
-}
-
-static inline Tokenizer byte_tokenizer(void) {
-    Bpe *bpe = with_end_of_text(bpe_of_bytes());
-    return (Tokenizer){{bpe_write(bpe), tokenizer_config(NULL, END_OF_TEXT_NAME)},
-                       bpe,
-                       .size = BYTE_VOCAB,
-                       .bos = {{END_OF_TEXT}, 1},
-                       .eos = {{END_OF_TEXT}, 1}};
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -109,11 +98,46 @@ static inline FewIds prompt_prefix(const Json *file) {
     for (const Json *p = first_step(json_get(file, "post_processor"), "processors", &several); p;
          p = several ? p->next : NULL)
         for (const Json *part = json_get(p, "single") ? json_get(p, "single")->first : NULL;
-             json_get(part, "SpecialToken") && ids.count < LENGTH(ids.at); part = part->next) {
+             part && json_get(part, "SpecialToken") && ids.count < LENGTH(ids.at); part = part->next) {
             size_t id = id_of_name(file, json_text(json_get(json_get(part, "SpecialToken"), "id")));
             if (id != SIZE_MAX) ids.at[ids.count++] = id;
         }
     return ids;
+}
+
+// transformers also takes added tokens that only the config lists, by id. They move into the file's own list.
+static inline void take_added_tokens(Json *file, const Json *config) {
+    const Json *listed = json_get(config, "added_tokens_decoder");
+    Json *added = (Json *)json_get(file, "added_tokens");
+    for (const Json *token = listed && added ? listed->first : NULL; token && token->key; token = token->next) {
+        Json **end = &added->first;
+        while (*end && !equal(json_text(json_get(*end, "content")), json_text(json_get(token, "content"))))
+            end = &(*end)->next;
+        if (*end || !token->first) continue;
+        Bytes printed;
+        FILE *f = print_into(&printed);
+        fprintf(f, "{\"id\": %llu", strtoull(token->key, NULL, 10));
+        for (const Json *j = token->first; j && j->key; j = j->next)
+            fputs(", ", f), json_write_string(f, j->key), fputs(": ", f), json_write(f, j);
+        fputc('}', f), fclose(f);
+        *end = json_parse(printed, tokenizer_files[TOKENIZER_CONFIG]);
+        free(printed.at);
+    }
+}
+
+// In whatever order and layout the file was saved.
+static inline uint64_t vocabulary_digest(const Json *file) {
+    const Json *added = json_get(file, "added_tokens"), *vocab = json_get(json_get(file, "model"), "vocab");
+    Words others = {0};
+    for (const Json *t = added ? added->first : NULL; t; t = t->next)
+        add_word(&others, json_text(json_get(t, "content")), strlen(json_text(json_get(t, "content"))));
+    uint64_t digest = 0, place = 0;
+    for (const Json *t = vocab ? vocab->first : NULL; t; t = t->next, place++) {
+        const char *name = t->key ? t->key : json_text(t->first);
+        if (!find_word(&others, name, strlen(name))) digest += random_key(t->key ? json_count(t) : place, name);
+    }
+    words_free(&others);
+    return digest;
 }
 
 static inline void parse_tokenizer(Tokenizer *t, const char *folder) {
@@ -121,7 +145,8 @@ static inline void parse_tokenizer(Tokenizer *t, const char *folder) {
     Json *file = json_parse(t->files[TOKENIZER_JSON], t->path.s);
     Json *config =
         config_file->at ? json_parse(*config_file, text("%s/%s", folder, tokenizer_files[TOKENIZER_CONFIG]).s) : NULL;
-    t->size = count_token_ids(file, t->path.s);
+    take_added_tokens(file, config);
+    t->size = count_token_ids(file, t->path.s), t->vocabulary = vocabulary_digest(file);
     t->bpe = bpe_read(file, t->path.s, &t->feature);
     t->prefix = prompt_prefix(file);
     const char *end = end_of_text_name(file, config);
@@ -137,6 +162,14 @@ static inline void parse_tokenizer(Tokenizer *t, const char *folder) {
     json_free(file), json_free(config);
 }
 
+static inline Tokenizer byte_tokenizer(void) {
+    Bpe *bpe = with_end_of_text(bpe_of_bytes());
+    Tokenizer t = {{bpe_write(bpe)}};
+    bpe_free(bpe);
+    parse_tokenizer(&t, "");
+    return t;
+}
+
 // Whatever a model's folder has.
 static inline Tokenizer tokenizer_in(const char *folder) {
     Tokenizer t = {.path = text("%s/%s", folder, tokenizer_files[TOKENIZER_JSON])};
@@ -145,17 +178,19 @@ static inline Tokenizer tokenizer_in(const char *folder) {
         if (exists(path.s)) t.files[i] = read_file(path.s);
     }
     if (t.files[TOKENIZER_JSON].at) parse_tokenizer(&t, folder);
-    else t.path = text("%s", folder), t.feature = text("only a SentencePiece tokenizer.model");
+    else
+        t.path = text("%s", folder),
+        t.feature =
+            text("no tokenizer.json, only a %s", tokenizer_files[t.files[VOCAB_JSON].at ? VOCAB_JSON : SENTENCEPIECE]);
     return t;
 }
 
 // From --tokenizer: a folder, a run, or a file. One that has the usual name brings its neighbours.
 static inline Tokenizer tokenizer_at(const char *path) {
-    const char *slash = strrchr(path, '/');
-    Text folder = is_folder(path) ? text("%s", path) : slash ? text("%.*s", (int)(slash - path), path) : text(".");
+    Text folder = is_folder(path) ? text("%s", path) : folder_of(path);
     if (is_folder(path) && exists(text("%s/latest/%s", path, tokenizer_files[TOKENIZER_JSON]).s))
         folder = text("%s/latest", path);
-    bool usual = is_folder(path) || (exists(path) && equal(slash ? slash + 1 : path, tokenizer_files[TOKENIZER_JSON]));
+    bool usual = is_folder(path) || (exists(path) && equal(name_in_folder(path), tokenizer_files[TOKENIZER_JSON]));
     Tokenizer t = usual ? tokenizer_in(folder.s) : (Tokenizer){{read_file(path)}, .path = text("%s", path)};
     if (!usual) parse_tokenizer(&t, folder.s);
     if (!t.size) die("--tokenizer %s has no tokenizer.json; download one, or make one with `moe_tokenize train`", path);

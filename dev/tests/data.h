@@ -92,17 +92,19 @@ TEST(any_bytes_are_tokens) {
 
 TEST(json_lines) {
     put_text("a.data", "\xEF\xBB\xBF\r\n{\"id\": NaN, \"meta\": {\"text\": 1}, \"text\": "
-                       "\"a\\n\\u00e9\\ud83d\\ude00\"}\r\n \n{\"text\": \"\"}\n"
+                       "\"a\\n\\u00e9\\ud83d\\ude00\"}\r\n \n{\"text\": \"\"}\n{\"text\": null}\n"
                        "{\"text\": \"b<|endoftext|>c\\u0000\"}");
     check_tokens(open_stream("a.data", NULL), "a\n\xC3\xA9\xF0\x9F\x98\x80$b$c\0$", 14);
-    put_text("code.c", "{\n  \"text\": 1\n}"), put_text("prose.jsonl", "{ no"), put_text("plain.jsonl", "words");
-    check_text("code.c", "{\n  \"text\": 1\n}$"), check_text("plain.jsonl", "words$");
+    put_text("code.c", "{\n  \"text\": 1\n}"), put_text("prose.jsonl", "{ no"),
+        put_text("plain.jsonl", "cut\"}\n{\"text\": \"a\"}");
+    check_text("code.c", "{\n  \"text\": 1\n}$");
+    REFUSED("plain.jsonl: line 1 is not valid JSON", TINY "--data plain.jsonl");
     REFUSED("prose.jsonl: line 1 is not valid JSON", TINY "--data prose.jsonl");
 
     // Over several chunks, with a line that is longer than one.
     succeed("seq 30000 | sed 's/.*/{\"body\": \"x&\"}/' > big; printf '{\"body\": \"%0300000d\"}\\n' 1 >> big; cp big "
             "broken; "
-            "echo '{\"body\": \"a' >> broken; echo '[{\"text\": \"a\"}]' > list.json");
+            "echo '{\"body\": \"a' >> broken; echo '[{\"input\": \"a\"}]' > list.json");
     CHECK(strstr(TRAIN(TINY "--data big --text-key body").out, "499K tokens"));
     REFUSED("big: line 1 has no string \"text\"|--text-key|body", TINY "--data big");
     REFUSED("broken: line 30002 is not valid JSON", TINY "--data broken --text-key body");
@@ -125,7 +127,10 @@ TEST(other_token_files) {
     put_npy("u2.npy", "<u2", "False", "(6,)", narrow, sizeof narrow),
         put_npy("rows", "<i4", "False", "(2, 3)", wide, sizeof wide);
     put_npy("long.bin", "<i8", "True", "(1, 6)", longs, sizeof longs);
-    static const char *const names[] = {"nano.BIN", "olmo.npy", "u2.npy", "rows", "long.bin"};
+    static const char *const names[] = {"nano.BIN", "olmo.npy", "u2.npy", "rows", "long.bin", "longs.bin"};
+    put_file("longs.bin", longs, sizeof longs);
+    succeed("seq 99 > text.bin");
+    CHECK(open_stream("text.bin", NULL).corpus->files.texts == 1);
     for (size_t i = 0; i < LENGTH(names); i++) check_text(names[i], "abcd$e");
 
     put_npy("f.npy", "<f4", "False", "(6,)", wide, sizeof wide),

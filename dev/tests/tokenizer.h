@@ -34,7 +34,7 @@ static Span awkward_text(size_t parts) {
     size_t size = 0;
     for (size_t i = 0; i < parts; i++) {
         const char *bit = bits[random_between(0, LENGTH(bits) - 1)];
-        memcpy(s + size, bit, max_size(strlen(bit), 1));
+        memcpy(s + size, bit, strlen(bit) + 1);
         size += max_size(strlen(bit), 1);
     }
     return (Span){memcpy(take(size, 1), s, size), size};
@@ -179,7 +179,8 @@ static void refused_by_tokenize(const char *phrases, const char *arguments) {
 // Several chunks long, with a stretch that has nowhere to cut.
 static Span put_long_text(const char *path) {
     Span s = awkward_text(300000);
-    for (char *at = (char *)s.at; at < s.at + s.size; at++) *at = *at && at >= s.at + 4 * SNIFF_BYTES ? *at : 'n';
+    for (char *at = (char *)s.at; at < s.at + s.size; at++)
+        if (!*at || at < s.at + 4 * SNIFF_BYTES) *at = 'n';
     memset((char *)s.at + 100000, '.', CHUNK_BYTES + 9);
     put_file(path, s.at, s.size);
     return s;
@@ -191,7 +192,7 @@ TEST(train_encode_decode) {
     succeed(text("OMP_NUM_THREADS=3 %s", TOKENIZE("train --vocab=500 --out three.json 'a text.TXT'")).s);
     Encoder e = {learnt_from(s, 500)};
     Tokenizer t = tokenizer_at("three.json");
-    CHECK(same_files("new/one.json", "three.json") && tokenizer_digest(&t) == bpe_digest(e.bpe));
+    CHECK(same_files("new/one.json", "three.json") && bpe_digest(t.bpe) == bpe_digest(e.bpe));
 
     succeed(TOKENIZE("encode --tokenizer three.json --shard-tokens 50000 --out shards 'a text.TXT'"));
     Ids want = encoded(&e, s);
@@ -229,6 +230,7 @@ TEST(moe_tokenize_refusals) {
         {"train --vocab 300 --out a.txt a.txt", "a.txt is there"},
         {"train --vocab 300 --out x.json a.bin", "a.bin holds tokens"},
         {"train --vocab 300 --out t.json bad.jsonl", "bad.jsonl: line 2"},
+        {"train --vocab 300 --out done/tokenizer.json a.txt", "tokenizer of shard-000000.bin"},
         {"train --tokenizer t.json", "train has no --tokenizer"},
         {"encode --tokenizer", "needs a value"},
         {"encode --tokenizer none.json --out x a.txt", "none.json|No such file"},
@@ -273,7 +275,7 @@ TEST(text_is_tokenized_once) {
     CHECK(same_files("moved.json", "run/latest/tokenizer.json") &&
           same_files("moved.json", "from-shards/latest/tokenizer.json"));
 
-    succeed(TOKENIZE("train --vocab 300 --out other.json other.txt 'same.txt' moved.json"));
+    succeed(TOKENIZE("train --vocab 299 --out other.json other.txt"));
     REFUSED("other.json|not the one", "--out run --resume --steps 7 --tokenizer other.json");
     REFUSED("300 ids|--vocab", TINY "--tokenizer moved.json --vocab 299");
     REFUSED("needs 100001", TINY "--tokenizer moved.json --data a.txt --seq-len 100000 --out refused");
@@ -302,4 +304,58 @@ TEST(tokenizer_that_cannot_encode_still_travels) {
         CHECK(same_files("other.json", "run/latest/tokenizer.json"));
         REFUSED("byte_fallback", "--init run --data a.txt");
     }
+}
+
+TEST(shards_must_be_of_the_runs_tokenizer) {
+    succeed("seq 2000 > a.txt; yes some other words | head -n 99 > b.txt");
+    for (const char *s = "ab"; *s; s++) {
+        succeed(TOKENIZE("train --vocab %d --out %c.json %c.txt", 400 - *s, *s, *s));
+        succeed(TOKENIZE("encode --tokenizer %c.json --out both/%c %c.txt", *s, *s, *s));
+    }
+    TRAIN(TINY "--data 'both/a/*.bin' --out run");
+    CHECK(same_files("a.json", "run/latest/tokenizer.json"));
+    static const char *const cases[] = {"--init run --data both/b", TINY "--tokenizer a.json --data both/b",
+                                        TINY "--data both/a --val-data both/b", TINY "--data both"};
+    for (size_t i = 0; i < LENGTH(cases); i++)
+        REFUSED("both/b/shard-000000.bin was made with both/b/tokenizer.json", "%s", cases[i]);
+    succeed("cp a.txt both/a");
+    CHECK(strstr(TRAIN(TINY "--data both/a").out, "1 text file, 1 token file\nwarning"));
+}
+
+TEST(tokens_that_only_the_config_adds) {
+    put_text("a.txt", "a<think>b");
+    succeed(TOKENIZE("train --vocab 257 --out t/tokenizer.json a.txt"));
+    put_text(
+        "t/tokenizer_config.json",
+        "{\"added_tokens_decoder\": {\"256\": {\"content\": \"<|endoftext|>\"}, \"257\": {\"content\": \"<think>\"}}}");
+    succeed(TOKENIZE("encode --tokenizer t --out shards a.txt"));
+    CHECK(same_bits(contents("shards/shard-000000.bin").at + SHARD_HEADER, (uint16_t[]){'a', 257, 'b', 256}, 2));
+}
+
+TEST(tokenizer_without_its_json_travels) {
+    TRAIN(TINY "--out model");
+    succeed("cd model/latest; rm -r trainer tokenizer.json; echo '{}' > vocab.json; echo '#' > merges.txt");
+    put_counting_shard("a.bin", 0, 300, 257);
+    REFUSED("only a vocab.json|hf_to_shards", "--init model/latest");
+    TRAIN("--init model/latest --data a.bin --steps 1 --out run");
+    CHECK(exists("run/latest/vocab.json") && exists("run/latest/merges.txt") && !exists("run/latest/tokenizer.json"));
+}
+
+// The other text has the same size, start and time.
+TEST(cache_is_not_taken_for_another_text) {
+    succeed("seq 10000 29999 | sed 's/$/\r/' > a.txt; sed '5000,$s/2/3/' a.txt > b.txt; touch -r a.txt b.txt");
+    TRAIN(TINY "--data a.txt --out run");
+    REFUSED("is not what", "--out run --resume --steps 4 --data b.txt");
+}
+
+// The text is a sparse file, which would take minutes.
+TEST(signal_while_tokenizing_leaves_nothing) {
+    succeed("seq 9000 | sed 's/$/\r/' > a.txt; truncate -s 100G a.txt");
+    pid_t child = start_shell(text("exec %s", COMMAND(TINY "--data a.txt --out run")).s);
+    for (size_t files = 0; !files; usleep(1000)) {
+        Names names = list_folder("run/tokens");
+        files = names.count, names_free(names);
+    }
+    kill(child, SIGUSR1);
+    CHECK(finish_shell(child).status == 75 && !exists("run"));
 }
