@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-TRAINER = Path(__file__).resolve().parents[2] / "train_moe"
+ROOT = Path(__file__).resolve().parents[2]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca oob_tcp_if_include lo"
 MODEL = "--dim 512 --heads 8 --vocab 8192 --experts 32 --expert-dim 576 --batch 4 --eval-tokens 1000 --sample-tokens 2"
 
@@ -18,19 +18,22 @@ def run(command, folder):
     return done.stdout
 
 
+@pytest.fixture(scope="module")
+def trainer():
+    """Built without CUDA, whose libraries are no part of the plan."""
+    run("make BIN=build/cpu CUDA=0 MPI=1 build/cpu/train_moe", ROOT)
+    return ROOT / "build/cpu/train_moe"
+
+
 @pytest.mark.parametrize(("ranks", "ep"), [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)])
-def test_peak_memory_through_start_save_and_resume(ranks, ep, tmp_path):
-    (tmp_path / "train_moe").symlink_to(TRAINER)
+def test_peak_memory_through_start_save_and_resume(ranks, ep, trainer, tmp_path):
+    (tmp_path / "train_moe").symlink_to(trainer)
     flags = f"{MODEL} --ep {ep} --device cpu"
     planned = json.loads(run(f"./train_moe {flags} --dry-run --gpus {ranks}", tmp_path))["memory_per_rank"]["total"]
     for steps in (1, 2):
         timed = f"time -a -o peaks -f %M ./train_moe {flags} --steps {steps} --keep 1 --out run --resume"
         run(f"{MPIRUN} -np {ranks} {timed}", tmp_path)
     shutil.rmtree(tmp_path / "run")
-    run(
-        "time -o idle -f %M ./train_moe --version", tmp_path
-    )  # the program itself, with CUDA's libraries if it has them
-    idle = int((tmp_path / "idle").read_text())
-    peaks = [1024 * (int(kilobytes) - idle) for kilobytes in (tmp_path / "peaks").read_text().split()]
+    peaks = [1024 * int(kilobytes) for kilobytes in (tmp_path / "peaks").read_text().split()]
     print(f"{ranks} ranks, --ep {ep}: {planned / 1e6:.0f} MB planned, {max(peaks) / 1e6:.0f} MB taken")
     assert peaks == pytest.approx([planned] * 2 * ranks, rel=0.1)
