@@ -2,6 +2,7 @@
 # make moe_tokenize the tokenizer's program
 # make test         the tests
 # make test-all     and every CUDA test in every layout, on each simulated architecture and several seeds
+# make bench        times the CPU trainer against PyTorch; BENCH_FLAGS=--help for its options
 # make gpu-report   tests and times a real GPU, into gpu-report.md
 # make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
 # make lint         the formatters, linters and type checker; lint-cuda runs clang-tidy on the CUDA code
@@ -58,19 +59,19 @@ SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
 CUDA_SOURCES := $(wildcard moe/cuda/*.cuh) train_moe.cu
 TESTS := test_moe.c $(wildcard dev/tests/*.h)
 
-.PHONY: all test test-all gpu-report lint lint-cuda clean FORCE
+.PHONY: all test test-all bench gpu-report lint lint-cuda clean FORCE
 .DELETE_ON_ERROR:
 all: $(BIN)/train_moe $(BIN)/moe_tokenize
-
-
 
 $(BIN)/train_moe: $(GENERATED)/train_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/train_moe.cu.o)
 $(BIN)/test_moe: $(GENERATED)/test_moe.o $(if $(CUDA_FLAGS),$(GENERATED)/cuda_kernels.cu.o)
 $(GENERATED)/bench_experts: $(GENERATED)/bench_experts.cu.o
-$(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts: $(GENERATED)/link-command
+$(GENERATED)/bench_loads: $(GENERATED)/bench_loads.o
+$(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts $(GENERATED)/bench_loads: $(GENERATED)/link-command
 	$(LINK) $(filter %.o,$^) -o $@ $(LIBRARIES)
 
-$(GENERATED)/train_moe.o $(GENERATED)/test_moe.o: $(GENERATED)/%.o: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
+vpath %.c dev
+$(GENERATED)/train_moe.o $(GENERATED)/test_moe.o $(GENERATED)/bench_loads.o: $(GENERATED)/%.o: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
 	$(COMPILE) -c $< -o $@
 $(GENERATED)/test_moe.o: $(TESTS)
 
@@ -104,13 +105,19 @@ test: all $(BIN)/test_moe $(if $(SIMULATE),gpusim)
 test-all: test gpusim
 	dev/test_all.sh $(BIN)/test_moe
 
+# Like the peer, it is built for the CPU alone: the CUDA libraries would add their size to its memory.
+bench:
+	$(MAKE) -j2 BIN=$(GENERATED)/bench CUDA=0 MPI=0 $(GENERATED)/bench/train_moe $(GENERATED)/bench/bench_loads
+	python3 dev/bench.py --programs $(GENERATED)/bench $(BENCH_FLAGS)
+
 gpu-report:
+
 	@test -n '$(CUDA_FLAGS)' || { echo "gpu-report needs the CUDA toolkit; put nvcc on PATH, or set CUDA_HOME"; exit 1; }
 	$(MAKE) -j4 $(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts
 	python3 dev/gpu_report.py --programs $(BIN) --bench $(GENERATED)/bench_experts $(REPORT_FLAGS)
 
 lint: $(GENERATED)/own_source.inc
-	clang-format --dry-run --Werror $(SOURCES) tokenizer/moe_tokenize.c $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
+	clang-format --dry-run --Werror $(SOURCES) tokenizer/moe_tokenize.c $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.c dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
 	clang-tidy --quiet train_moe.c test_moe.c tokenizer/moe_tokenize.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
 	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE) -DWITH_NCCL
 	shellcheck .ci/run scripts/* dev/test_all.sh dev/gpusim/run dev/gpusim/stubs.sh

@@ -141,24 +141,43 @@ static void corpus_close(Corpus *corpus) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Tokens and batches
 
-// No token file records its tokenizer, so every id is checked as it is read.
-static void stream_read(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
-    const Corpus *corpus = stream.corpus;
-    assert(first + count <= stream.tokens);
-    first += stream.first;
+static const Source *source_of(const Corpus *corpus, size_t place) {
     const Source *s = corpus->sources;
     for (size_t n = corpus->files.count; n > 1; n -= n / 2)
-        if (s[n / 2].first <= first) s += n / 2;
+        if (s[n / 2].first <= place) s += n / 2;
+    return s;
+}
 
+static size_t token_at(const Source *s, size_t place) {
+    size_t at = place - s->first, id = at == s->stored ? END_OF_TEXT : 0;
+    if (at < s->stored) memcpy(&id, s->tokens + at * s->width, s->width);
+    return id;
+}
+
+// No token file records its tokenizer, so every id is checked as it is read. Returns the place in the corpus of the
+// first that is past the vocabulary, or SIZE_MAX.
+static size_t stream_copy(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
+    assert(first + count <= stream.tokens);
+    first += stream.first;
+    const Source *s = source_of(stream.corpus, first);
     for (size_t i = 0; i < count; i++) {
         while (first + i >= s->first + s->stored + s->end_follows) s++;
-        size_t at = first + i - s->first, id = at == s->stored ? END_OF_TEXT : 0;
-        if (at < s->stored) memcpy(&id, s->tokens + at * s->width, s->width);
-        if (id >= vocab)
-            die("%s: token %zu has id %zu, but the vocabulary has %zu; give the --vocab or model of its tokenizer",
-                corpus->files.at[s - corpus->sources].path, at, id, vocab);
+        size_t id = token_at(s, first + i);
+        if (id >= vocab) return first + i;
         out[i] = (int)id;
     }
+    return SIZE_MAX;
+}
+
+static void refuse_token(const Corpus *corpus, size_t place, size_t vocab) {
+    if (place == SIZE_MAX) return;
+    const Source *s = source_of(corpus, place);
+    die("%s: token %zu has id %zu, but the vocabulary has %zu; give the --vocab or model of its tokenizer",
+        corpus->files.at[s - corpus->sources].path, place - s->first, token_at(s, place), vocab);
+}
+
+static void stream_read(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
+    refuse_token(stream.corpus, stream_copy(out, stream, first, count, vocab), vocab);
 }
 
 // A digest of the length and of samples all through the corpus. It tells other data from the same data in another
@@ -201,10 +220,13 @@ typedef struct {
 static void load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
     size_t T = loader->T, sequences = stream_sequences(loader->stream, T);
     assert(sequences);
+    size_t bad = SIZE_MAX;
+#pragma omp parallel for reduction(min : bad) if (B > 1)
     for (size_t b = 0; b < B; b++) {
         size_t epoch = (position + b) / sequences, i = (position + b) % sequences;
         if (loader->shuffle) i = permute(i, sequences, random_bits(random_key(loader->seed, "data"), epoch));
-        stream_read(inputs + b * T, loader->stream, i * T, T, loader->vocab);
-        stream_read(targets + b * T, loader->stream, i * T + 1, T, loader->vocab);
+        bad = min_size(bad, stream_copy(inputs + b * T, loader->stream, i * T, T, loader->vocab));
+        bad = min_size(bad, stream_copy(targets + b * T, loader->stream, i * T + 1, T, loader->vocab));
     }
+    refuse_token(loader->stream.corpus, bad, loader->vocab);
 }

@@ -306,10 +306,10 @@ TEST(recompute_and_stale_memory_change_nothing) {
 
 TEST(same_bits_on_any_threads) {
     const char *flags =
-        "--family glm4_moe --dim 20 --experts 6 --top-k 4 --expert-dim 70 --seq-len 35 --batch 2 --vocab 900";
+        "--family glm4_moe --dim 20 --experts 6 --top-k 4 --expert-dim 70 --seq-len 135 --batch 2 --vocab 900";
     Run *first = NULL;
     for (size_t repeat = 0; repeat < 20; repeat++) {
-        use_threads(1 + repeat % 7);
+        use_threads(repeat == 19 ? 64 : 1 + repeat % 7);
         Run *run = small_run(flags);
         step(run, 1);
         if (!first) first = run;
@@ -407,7 +407,7 @@ static Config router_config(Family family, size_t layers, size_t E, size_t K) {
 
 static double balance_of(Routing r, size_t N, const Config *c) {
     Totals totals = {0};
-    router_losses(&totals, take(c->experts, sizeof(size_t)), nans(N), r, 1, N, c);
+    router_losses(&totals, take(c->experts, sizeof(size_t)), nans(2 * N), r, 1, N, c);
     return totals.aux_loss / (double)N;
 }
 

@@ -13,17 +13,44 @@
 #include "moe/sample.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Sorting, which turns every scatter into a gather
+// Sorting, which turns every scatter into a gather, and summing
 
-// A stable counting sort. Those of the n items with key g go to places offsets[g] to offsets[g + 1], and `order` names
-// the item in each place. Items with a negative key are left out.
+// A stable counting sort. Those of the n items whose key is g, modulo `groups`, go to places offsets[g] to
+// offsets[g + 1], and `order` names the item in each place. Items with a negative key are left out.
 static void sort_by_key(int *order, int *offsets, const int *keys, size_t n, size_t groups) {
-    memset(offsets, 0, (groups + 1) * sizeof *offsets);
-    for (size_t i = 0; i < n; i++)
-        if (keys[i] >= 0) offsets[keys[i]]++;
-    for (size_t g = 0; g < groups; g++) offsets[g + 1] += offsets[g];
-    for (size_t i = n; i-- > 0;)
-        if (keys[i] >= 0) order[--offsets[keys[i]]] = (int)i;
+    size_t parts = min_size(thread_count(), ceil_div(1 << 16, groups));
+    int place[parts][groups]; // first how many each part has, and then where its next one goes
+#pragma omp parallel for
+    for (size_t part = 0; part < parts; part++) {
+        memset(place[part], 0, sizeof place[part]);
+        for (size_t i = part * n / parts; i < (part + 1) * n / parts; i++)
+            if (keys[i] >= 0) place[part][keys[i] % (int)groups]++;
+    }
+    offsets[0] = 0;
+    for (size_t g = 0; g < groups; g++) {
+        offsets[g + 1] = offsets[g];
+        for (size_t part = 0; part < parts; part++) {
+            offsets[g + 1] += place[part][g];
+            place[part][g] = offsets[g + 1] - place[part][g];
+        }
+    }
+#pragma omp parallel for
+    for (size_t part = 0; part < parts; part++)
+        for (size_t i = part * n / parts; i < (part + 1) * n / parts; i++)
+            if (keys[i] >= 0) order[place[part][keys[i] % (int)groups]++] = (int)i;
+}
+
+static double sum_of(const float *x, size_t n) {
+    enum { PARTS = 64 };
+    double parts[PARTS], total = 0;
+#pragma omp parallel for if (n > 1024)
+    for (size_t part = 0; part < PARTS; part++) {
+        double sum = 0;
+        for (size_t i = part * n / PARTS; i < (part + 1) * n / PARTS; i++) sum += x[i];
+        parts[part] = sum;
+    }
+    for (size_t part = 0; part < PARTS; part++) total += parts[part];
+    return total;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -35,13 +62,17 @@ static void embedding_forward(float *out, const float *w, const int *tokens, siz
     for (size_t n = 0; n < N; n++) memcpy(out + n * C, w + (size_t)tokens[n] * C, C * sizeof *out);
 }
 
-// With the positions sorted by token, each row of dw has one writer. Scratch: order (N), offsets (V + 1).
-static void embedding_backward(float *dw, int *order, int *offsets, const float *dout, const int *tokens, size_t N,
-                               size_t V, size_t C) {
-    sort_by_key(order, offsets, tokens, N, V);
-#pragma omp parallel for schedule(dynamic, 16)
-    for (size_t v = 0; v < V; v++)
-        for (int i = offsets[v]; i < offsets[v + 1]; i++) add_to(dw + v * C, dout + (size_t)order[i] * C, C);
+// With the positions sorted into bins by token, each element of dw has one writer. A common token makes its bin long,
+// so the channels are split too. Scratch: order (N).
+static void embedding_backward(float *dw, int *order, const float *dout, const int *tokens, size_t N, size_t C) {
+    enum { BINS = 256, BAND = 128 };
+    int offsets[BINS + 1];
+    sort_by_key(order, offsets, tokens, N, BINS);
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (size_t c = 0; c < C; c += BAND)
+        for (size_t bin = 0; bin < BINS; bin++)
+            for (int *n = order + offsets[bin]; n < order + offsets[bin + 1]; n++)
+                add_to(dw + (size_t)tokens[*n] * C + c, dout + (size_t)*n * C + c, min_size(BAND, C - c));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -65,21 +96,23 @@ static void linear_backward(float *dx, const float *add, float *dw, const float 
 
 static float rms_scale(const float *x, size_t C, float eps) { return 1 / sqrtf(dot(x, x, C) / (float)C + eps); }
 
-static void normalize(float *restrict out, const float *x, const float *w, size_t C, float eps) {
+INLINE void normalize(float *restrict out, const float *x, const float *w, size_t C, float eps) {
     float r = rms_scale(x, C, eps);
     for (size_t c = 0; c < C; c++) out[c] = w[c] * (x[c] * r);
 }
 
 // r depends on all of x, which takes out of the gradient its part along x. Turns dout into dx, in place.
-static void normalize_backward(float *restrict dout, float *restrict dw, const float *x, const float *w, size_t C,
-                               float eps) {
+INLINE void normalize_backward(float *dout, float *dw, const float *x, const float *w, size_t C, float eps) {
     float r = rms_scale(x, C, eps);
-    for (size_t c = 0; c < C; c++) {
-        dw[c] += dout[c] * x[c] * r;
-        dout[c] *= w[c];
+    Vec sum = vsplat(0);
+    for (size_t c = 0; c < C; c += VL) {
+        Vec product = vget(dout + c, C - c) * vget(x + c, C - c);
+        vput(dw + c, vfma(product, vsplat(r), vget(dw + c, C - c)), C - c);
+        sum = vfma(product, vget(w + c, C - c), sum);
     }
-    float along = dot(dout, x, C) * r * r / (float)C;
-    for (size_t c = 0; c < C; c++) dout[c] = r * (dout[c] - x[c] * along);
+    float along = vsum(sum) * r * r / (float)C;
+    for (size_t c = 0; c < C; c += VL)
+        vput(dout + c, (vget(dout + c, C - c) * vget(w + c, C - c) - vget(x + c, C - c) * along) * r, C - c);
 }
 
 // Every token adds to a gain's gradient. Each chunk of tokens sums into a row of its own, and the rows are added after.
@@ -87,8 +120,8 @@ enum { CHUNK = 32 };
 
 static void add_chunks(float *dw, const float *chunk_dw, size_t N, size_t C) {
 #pragma omp parallel for
-    for (size_t c = 0; c < C; c += 64)
-        for (size_t i = 0; i < ceil_div(N, CHUNK); i++) add_to(dw + c, chunk_dw + i * C + c, min_size(64, C - c));
+    for (size_t c = 0; c < C; c += 16)
+        for (size_t i = 0; i < ceil_div(N, CHUNK); i++) add_to(dw + c, chunk_dw + i * C + c, min_size(16, C - c));
 }
 
 static void rmsnorm_forward(float *out, const float *x, const float *w, size_t N, size_t C, float eps) {
@@ -166,48 +199,37 @@ static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *
 // Causal grouped-query attention: out = P v, where P = softmax(q k' / sqrt(D)) over the keys so far
 //   out (N, heads, D)    qkv (N, q then k then v)    lse (B, heads, T), the log of each softmax's denominator
 //
-// P is only ever held a tile at a time. A task owns LANES positions of one head and keeps them transposed, as
-// (D, LANES), so that each is a vector lane and no sum runs across lanes. The other side streams by, SPAN rows at a
-// time, read where it lies.
+// P is only ever held a tile at a time. LANES positions of one side are kept transposed, as (D, LANES), so that each is
+// a vector lane and no sum runs across lanes. The other side streams by, SPAN rows at a time, read where it lies.
 
-enum { LANES = NR > 32 ? NR : 32, SPAN = 16 * MR };
+enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
+static_assert(SPAN % LANES == 0, "a span of keys is whole sets of lanes");
 
-typedef struct {
-    float *x[2], *sum[2]; // (D, LANES): what the task owns, and what it is adding up
-    float *p, *ds;        // (SPAN, LANES)
-} Tiles;
+static size_t attention_scratch(size_t D) { return 2 * (D + SPAN) * LANES; } // for each thread
 
-static size_t attention_scratch(size_t D) { return (4 * D + 2 * (size_t)SPAN) * LANES; }
-
-// This thread's tiles, zeroed.
-static Tiles attention_tiles(float *scratch, size_t D) {
-    float *t = memset(scratch + thread_index() * attention_scratch(D), 0, 4 * D * LANES * sizeof *t);
-    return (Tiles){
-        {t, t + D * LANES}, {t + 2 * D * LANES, t + 3 * D * LANES}, t + 4 * D * LANES, t + (4 * D + SPAN) * LANES};
+// Transposes up to LANES rows, which are `stride` apart, into (D, LANES).
+static void to_lanes(float *out, const float *x, size_t stride, size_t lanes, size_t D) {
+    if (lanes < LANES) memset(out, 0, D * LANES * sizeof *out);
+    transpose(out, LANES, x, stride, lanes, D);
 }
 
-// tile (rows, LANES) = y (rows, D) owned (D, LANES), where the rows of y are `stride` apart.
-static void tile_products(float *tile, const float *y, size_t stride, const float *owned, size_t rows, size_t D) {
-    gemm_in_cache(tile, false, (Strided){y, stride, 1}, owned, rows, LANES, D);
+// tile (rows, LANES) = y (rows, D) x (D, LANES)
+static void tile_products(float *tile, const float *y, size_t stride, const float *x, size_t rows, size_t D) {
+    gemm_in_cache(tile, LANES, false, (Strided){y, stride, 1}, x, LANES, rows, LANES, D);
 }
 
-// sum (D, LANES) += y' tile
-static void tile_accumulate(float *sum, const float *y, size_t stride, const float *tile, size_t rows, size_t D) {
-    gemm_in_cache(sum, true, (Strided){y, 1, stride}, tile, D, LANES, rows);
+// out (lanes, D) += tile' y (rows, D)
+static void add_to_lanes(float *out, size_t out_stride, const float *tile, const float *y, size_t stride, size_t lanes,
+                         size_t rows, size_t D) {
+    gemm_in_cache(out, out_stride, true, (Strided){tile, 1, LANES}, y, stride, lanes, D, rows);
 }
 
-// Hides keys from the queries before them. The tile's first row and lane are positions `row` and `lane`.
-static void mask_key_rows(float *s, size_t row, size_t rows, size_t lane) {
-    for (size_t key = max_size(row, lane); key < row + rows; key++)
-        for (size_t query = lane; query < key; query++) s[(key - row) * LANES + query - lane] = -INFINITY;
+static void scale_row(float *x, float factor, size_t n) {
+    for (size_t i = 0; i < n; i += VL) vput(x + i, vget(x + i, n - i) * factor, n - i);
 }
 
-static void mask_key_lanes(float *s, size_t row, size_t rows, size_t lane) {
-    for (size_t query = row; query < min_size(row + rows, lane + LANES); query++)
-        for (size_t key = query + 1; key < lane + LANES; key++) s[(query - row) * LANES + key - lane] = -INFINITY;
-}
-
-// The softmax runs online: when a later tile raises a query's top score, what it has summed so far is scaled down.
+// The queries are the lanes. The softmax runs online: when a later tile raises a query's top score, what it has summed
+// so far is scaled down.
 static void attention_forward(float *out, float *lse, float *scratch, const float *qkv, size_t B, size_t T,
                               const Config *c) {
     size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES);
@@ -217,106 +239,93 @@ static void attention_forward(float *out, float *lse, float *scratch, const floa
         size_t head = task / blocks, b = head / c->heads, h = head % c->heads;
         size_t first = (blocks - 1 - task % blocks) * LANES, lanes = min_size(LANES, T - first); // long tasks first
         const float *k = qkv + b * T * W + Q + h / (c->heads / c->kv_heads) * D, *v = k + kv_width(c);
-        Tiles t = attention_tiles(scratch, D);
-        transpose(t.x[0], LANES, qkv + (b * T + first) * W + h * D, W, lanes, D);
-        float top[LANES], total[LANES] = {0};
+        float *q = scratch + thread_index() * attention_scratch(D), *p = q + D * LANES, *sum = p + SPAN * LANES;
+        float top[LANES], total[LANES] = {0}, shrink[LANES];
         for (size_t i = 0; i < LANES; i++) top[i] = -INFINITY;
+        to_lanes(q, qkv + (b * T + first) * W + h * D, W, lanes, D);
+        memset(sum, 0, lanes * D * sizeof *sum);
 
         for (size_t key = 0; key < first + lanes; key += SPAN) {
             size_t keys = min_size(SPAN, first + lanes - key);
-            tile_products(t.p, k + key * W, W, t.x[0], keys, D);
-            mask_key_rows(t.p, key, keys, first);
+            tile_products(p, k + key * W, W, q, keys, D);
+            for (size_t j = max_size(key, first); j < key + keys; j++) // hides a key from the queries before it
+                for (size_t i = 0; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
             for (size_t i = 0; i < LANES; i += VL) {
-                Vec old_top = vload(top + i), new_top = old_top;
-                for (size_t j = 0; j < keys; j++) new_top = vmax(new_top, vload(t.p + j * LANES + i) * scale);
-                Vec shrink = vexp(old_top - new_top), sum = vload(total + i) * shrink;
+                Vec old_top = vload(top + i), new_top = old_top, added = vsplat(0);
+                for (size_t j = 0; j < keys; j++) new_top = vmax(new_top, vload(p + j * LANES + i) * scale);
                 for (size_t j = 0; j < keys; j++) {
-                    Vec p = vexp(vload(t.p + j * LANES + i) * scale - new_top);
-                    vstore(t.p + j * LANES + i, p);
-                    sum += p;
+                    Vec e = vexp(vload(p + j * LANES + i) * scale - new_top);
+                    vstore(p + j * LANES + i, e);
+                    added += e;
                 }
-                for (size_t d = 0; d < D; d++)
-                    vstore(t.sum[0] + d * LANES + i, vload(t.sum[0] + d * LANES + i) * shrink);
+                vstore(shrink + i, vexp(old_top - new_top));
+                vstore(total + i, vload(total + i) * vload(shrink + i) + added);
                 vstore(top + i, new_top);
-                vstore(total + i, sum);
             }
-            tile_accumulate(t.sum[0], v + key * W, W, t.p, keys, D);
+            for (size_t i = 0; key && i < lanes; i++) scale_row(sum + i * D, shrink[i], D);
+            add_to_lanes(sum, D, p, v + key * W, W, lanes, keys, D);
         }
-        for (size_t d = 0; d < D; d++)
-            for (size_t i = 0; i < LANES; i++) t.sum[0][d * LANES + i] /= total[i];
-        transpose(out + (b * T + first) * Q + h * D, Q, t.sum[0], LANES, D, lanes);
-        for (size_t i = 0; i < lanes; i++) lse[head * T + first + i] = top[i] + logf(total[i]);
+        for (size_t i = 0; i < lanes; i++) {
+            for (size_t d = 0; d < D; d++) out[(b * T + first + i) * Q + h * D + d] = sum[i * D + d] / total[i];
+            lse[head * T + first + i] = top[i] + logf(total[i]);
+        }
     }
 }
 
 // Backward rebuilds P from lse. With dP = dout v' and delta = dout . out, the scores' gradient is
-// dS = P * (dP - delta) / sqrt(D). This turns one vector of the tiles from q k' and dP into P and dS.
-INLINE void score_gradient(Tiles t, size_t at, Vec lse, Vec delta, float scale) {
-    Vec p = vexp(vload(t.p + at) * scale - lse);
-    vstore(t.p + at, p);
-    vstore(t.ds + at, p * (vload(t.ds + at) - delta) * scale);
-}
-
-// First the queries own the lanes, for dq = dS k and for delta (B, heads, T).
-static void attention_backward_q(float *dqkv, float *delta, float *scratch, const float *dout, const float *out,
-                                 const float *lse, const float *qkv, size_t B, size_t T, const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES);
+// dS = P * (dP - delta) / sqrt(D), and then dq = dS k, dk = dS' q and dv = P' dout.
+// This adds what comes of the keys from `key` on, which are the lanes, and the queries from `query` to `end`.
+static void attention_backward_tile(float *dqkv, float *scratch, const float *dout, const float *delta,
+                                    const float *lse, const float *qkv, size_t kv_head, size_t key, size_t query,
+                                    size_t end, size_t T, const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), share = c->heads / c->kv_heads;
+    size_t lanes = min_size(LANES, T - key), rows = end - query, k = key * W + Q + kv_head * D, v = k + kv_width(c);
+    float *keys = scratch, *values = keys + D * LANES, *p = values + D * LANES, *ds = p + SPAN * LANES;
     float scale = 1 / sqrtf((float)D);
-#pragma omp parallel for schedule(dynamic)
-    for (size_t task = 0; task < B * c->heads * blocks; task++) {
-        size_t head = task / blocks, b = head / c->heads, h = head % c->heads;
-        size_t first = (blocks - 1 - task % blocks) * LANES, lanes = min_size(LANES, T - first), n = b * T + first;
-        const float *k = qkv + b * T * W + Q + h / (c->heads / c->kv_heads) * D, *v = k + kv_width(c);
-        Tiles t = attention_tiles(scratch, D);
-        transpose(t.x[0], LANES, qkv + n * W + h * D, W, lanes, D);
-        transpose(t.x[1], LANES, dout + n * Q + h * D, Q, lanes, D);
-        float lane_lse[LANES] = {0}, lane_delta[LANES] = {0};
-        for (size_t i = 0; i < lanes; i++) {
-            lane_lse[i] = lse[head * T + first + i];
-            lane_delta[i] = delta[head * T + first + i] = dot(dout + (n + i) * Q + h * D, out + (n + i) * Q + h * D, D);
+    to_lanes(keys, qkv + k, W, lanes, D);
+    to_lanes(values, qkv + v, W, lanes, D);
+    for (size_t h = kv_head * share; h < (kv_head + 1) * share; h++) {
+        size_t q = query * W + h * D, o = query * Q + h * D;
+        tile_products(p, qkv + q, W, keys, rows, D);
+        tile_products(ds, dout + o, Q, values, rows, D);
+        for (size_t j = query; j < min_size(end, key + LANES); j++) // hides the keys after a query
+            for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
+        for (size_t j = 0; j < rows; j++) {
+            float row_lse = lse[h * T + query + j], row_delta = delta[h * T + query + j];
+            for (size_t at = j * LANES; at < (j + 1) * LANES; at += VL) {
+                Vec e = vexp(vload(p + at) * scale - row_lse);
+                vstore(p + at, e);
+                vstore(ds + at, e * (vload(ds + at) - row_delta) * scale);
+            }
         }
-        for (size_t key = 0; key < first + lanes; key += SPAN) {
-            size_t keys = min_size(SPAN, first + lanes - key);
-            tile_products(t.p, k + key * W, W, t.x[0], keys, D);
-            tile_products(t.ds, v + key * W, W, t.x[1], keys, D);
-            mask_key_rows(t.p, key, keys, first);
-            for (size_t j = 0; j < keys; j++)
-                for (size_t i = 0; i < LANES; i += VL)
-                    score_gradient(t, j * LANES + i, vload(lane_lse + i), vload(lane_delta + i), scale);
-            tile_accumulate(t.sum[0], k + key * W, W, t.ds, keys, D);
-        }
-        transpose(dqkv + n * W + h * D, W, t.sum[0], LANES, D, lanes);
+        add_to_lanes(dqkv + v, W, p, dout + o, Q, lanes, rows, D);
+        add_to_lanes(dqkv + k, W, ds, qkv + q, W, lanes, rows, D);
+        gemm_in_cache(dqkv + q, W, true, (Strided){ds, LANES, 1}, qkv + k, W, rows, D, lanes);
     }
 }
 
-// Then the keys own them, for dk = dS' q and dv = P' dout, summed over the query heads that share them.
-static void attention_backward_kv(float *dqkv, float *scratch, const float *dout, const float *delta, const float *lse,
-                                  const float *qkv, size_t B, size_t T, const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), blocks = ceil_div(T, LANES),
-           share = c->heads / c->kv_heads;
-    float scale = 1 / sqrtf((float)D);
+// The causal triangle is taken a diagonal at a time. No two squares of a diagonal share a query or a key, so they run
+// side by side, and one pass gives all three gradients in a fixed order. Scratch: delta (B, heads, T).
+static void attention_backward(float *dqkv, float *delta, float *scratch, const float *dout, const float *out,
+                               const float *lse, const float *qkv, size_t B, size_t T, const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), heads = c->heads;
+#pragma omp parallel for
+    for (size_t n = 0; n < B * T; n++) {
+        memset(dqkv + n * W, 0, W * sizeof *dqkv);
+        for (size_t h = 0; h < heads; h++)
+            delta[(n / T * heads + h) * T + n % T] = dot(dout + n * Q + h * D, out + n * Q + h * D, D);
+    }
+    for (size_t gap = 0; gap < T; gap += SPAN) {
+        size_t squares = ceil_div(T - gap, SPAN);
 #pragma omp parallel for schedule(dynamic)
-    for (size_t task = 0; task < B * c->kv_heads * blocks; task++) {
-        size_t b = task / blocks / c->kv_heads, kv_head = task / blocks % c->kv_heads;
-        size_t first = task % blocks * LANES, lanes = min_size(LANES, T - first),
-               k = (b * T + first) * W + Q + kv_head * D;
-        Tiles t = attention_tiles(scratch, D);
-        for (size_t i = 0; i < 2; i++) transpose(t.x[i], LANES, qkv + k + i * kv_width(c), W, lanes, D);
-
-        for (size_t h = kv_head * share; h < (kv_head + 1) * share; h++)
-            for (size_t query = first; query < T; query += SPAN) {
-                size_t queries = min_size(SPAN, T - query), at = (b * c->heads + h) * T + query;
-                const float *q = qkv + (b * T + query) * W + h * D, *dy = dout + (b * T + query) * Q + h * D;
-                tile_products(t.p, q, W, t.x[0], queries, D);
-                tile_products(t.ds, dy, Q, t.x[1], queries, D);
-                mask_key_lanes(t.p, query, queries, first);
-                for (size_t j = 0; j < queries; j++)
-                    for (size_t i = 0; i < LANES; i += VL)
-                        score_gradient(t, j * LANES + i, vsplat(lse[at + j]), vsplat(delta[at + j]), scale);
-                tile_accumulate(t.sum[0], q, W, t.ds, queries, D);
-                tile_accumulate(t.sum[1], dy, Q, t.p, queries, D);
-            }
-        for (size_t i = 0; i < 2; i++) transpose(dqkv + k + i * kv_width(c), W, t.sum[i], LANES, D, lanes);
+        for (size_t task = 0; task < B * c->kv_heads * squares; task++) {
+            size_t b = task / squares / c->kv_heads, kv_head = task / squares % c->kv_heads;
+            size_t first = task % squares * SPAN, end = min_size(first + gap + SPAN, T);
+            for (size_t key = first; key < min_size(first + SPAN, T); key += LANES)
+                attention_backward_tile(dqkv + b * T * W, scratch + thread_index() * attention_scratch(D),
+                                        dout + b * T * Q, delta + b * heads * T, lse + b * heads * T, qkv + b * T * W,
+                                        kv_head, key, max_size(first + gap, key), end, T, c);
+        }
     }
 }
 
@@ -373,11 +382,18 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
         for (size_t k = 0; k < K; k++)
             gates[k] = gates[k] / (c->renormalize ? sum + 1e-20f : 1) * (float)c->routed_scale;
     }
-#pragma omp parallel for
-    for (size_t b = 0; b < B; b++) {
-        int *counts = memset(r.counts + b * E, 0, E * sizeof *counts);
-        for (size_t i = b * T * K; i < (b + 1) * T * K; i++) counts[r.ids[i]]++;
-    }
+    memset(r.counts, 0, B * E * sizeof *r.counts);
+#pragma omp parallel for collapse(2)
+    for (size_t b = 0; b < B; b++)
+        for (size_t t = 0; t < T; t += CHUNK) {
+            int counts[E];
+            memset(counts, 0, sizeof counts);
+            for (size_t i = t * K; i < min_size(t + CHUNK, T) * K; i++) counts[r.ids[b * T * K + i]]++;
+            for (size_t e = 0; e < E; e++) {
+#pragma omp atomic
+                r.counts[b * E + e] += counts[e];
+            }
+        }
 }
 
 // A sequence's balancing loss is E sum(f P), where f is each expert's share of its slots and P its mean p. That is the
@@ -388,15 +404,16 @@ static float balance_term(const float *p, const int *counts, size_t T, size_t E,
     return sum * (float)E / (float)(T * K);
 }
 
-// Adds one layer's part to the totals. Scratch: terms (N).
+// Adds one layer's part to the totals. Scratch: terms (2 N).
 static void router_losses(Totals *totals, size_t *load, float *terms, Routing r, size_t B, size_t T, const Config *c) {
-    size_t E = c->experts;
+    size_t E = c->experts, N = B * T;
 #pragma omp parallel for
-    for (size_t n = 0; n < B * T; n++) terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, T, E, c->top_k);
-    double aux = 0, z = 0;
-    for (size_t n = 0; n < B * T; n++) aux += terms[n], z += (double)r.lse[n] * r.lse[n];
-    totals->aux_loss += aux / (double)moe_layers(c);
-    totals->z_loss += z / (double)moe_layers(c);
+    for (size_t n = 0; n < N; n++) {
+        terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, T, E, c->top_k);
+        terms[N + n] = r.lse[n] * r.lse[n];
+    }
+    totals->aux_loss += sum_of(terms, N) / (double)moe_layers(c);
+    totals->z_loss += sum_of(terms + N, N) / (double)moe_layers(c);
     for (size_t i = 0; i < B * E; i++) load[i % E] += (size_t)r.counts[i];
 }
 
@@ -449,7 +466,8 @@ typedef struct {
 static void sort_rows(Rows *rows, const int *ids, const float *gates, size_t N, size_t K) {
     sort_by_key(rows->token, rows->offsets, ids, N * K, rows->experts);
     rows->count = (size_t)rows->offsets[rows->experts];
-    memset(rows->of_slot, -1, N * K * sizeof *rows->of_slot);
+#pragma omp parallel for
+    for (size_t slot = 0; slot < N * K; slot++) rows->of_slot[slot] = -1;
 #pragma omp parallel for
     for (size_t r = 0; r < rows->count; r++) {
         int slot = rows->token[r];
@@ -566,9 +584,7 @@ static double head_loss(float *dx, float *dw, float *logits, float *losses, cons
         if (weight) linear_backward(dx + first * C, NULL, dw, logits, x + first * C, w, rows, V, C);
         lap("head backward");
     }
-    double sum = 0;
-    for (size_t n = 0; n < N; n++) sum += losses[n];
-    return sum;
+    return sum_of(losses, N);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -610,7 +626,7 @@ typedef struct {
         float *a, *dh, *y, *dgate, *dgates, *dlogits;
         float *dattended, *dqkv, *delta, *tiles;
         float *logits, *per_token, *chunk_dw, *squares;
-        int *order, *offsets;
+        int *order;
         Parcels sent, received; // under --ep
         float *sent_dout, *received_dout, *reduced;
         int *destinations;
@@ -683,6 +699,21 @@ static void routed_backward_weights(Model *m, Layer *l, const float *dout, const
 // ---------------------------------------------------------------------------------------------------------------------
 // Expert parallelism (--ep). To a token, the ranks of its group are like coarser experts: it is sorted by the ranks
 // that it needs, each sends back one summed row, and those are combined. moe/exchange.h has the plan.
+
+// The ranks that each of N tokens goes to, and our row of the matrix of counts.
+static void find_destinations(int *destinations, Traffic *ours, const int *ids, size_t N, size_t K, size_t local,
+                              size_t ep) {
+    size_t F = min_size(K, ep);
+    int tokens[ep], rows[ep];
+    for (size_t peer = 0; peer < ep; peer++) tokens[peer] = rows[peer] = 0;
+#pragma omp parallel for reduction(+ : tokens[:ep], rows[:ep])
+    for (size_t n = 0; n < N; n++) {
+        token_destinations(destinations + n * F, ids + n * K, (int)K, (int)F, (int)local);
+        for (size_t i = n * F; i < (n + 1) * F && destinations[i] >= 0; i++) tokens[destinations[i]]++;
+        for (size_t slot = n * K; slot < (n + 1) * K; slot++) rows[(size_t)ids[slot] / local]++;
+    }
+    for (size_t peer = 0; peer < ep; peer++) ours[peer] = (Traffic){tokens[peer], rows[peer]};
+}
 
 // Fills in l->sent, and tells the group our counts unless the choice is one that it has seen.
 static Exchange plan_exchange(Model *m, Layer *l, size_t N, bool new_choice) {
@@ -798,8 +829,7 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     size_t N = B * T, C = c->dim;
     linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dx, l->attended, l->w.attn_out, N, C, q_width(c));
     lap("projections backward");
-    attention_backward_q(m->s.dqkv, m->s.delta, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B, T, c);
-    attention_backward_kv(m->s.dqkv, m->s.tiles, m->s.dattended, m->s.delta, l->lse, l->rotated, B, T, c);
+    attention_backward(m->s.dqkv, m->s.delta, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B, T, c);
     lap_with("attention backward", 4 * N * T * q_width(c));
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->turns, N, T, c);
     lap("qk-norm, rope backward");
@@ -896,7 +926,7 @@ static void model_backward(void *model, Batch batch) {
         mlp_half_backward(m, l, batch);
         attention_half_backward(m, l, batch.B, batch.T);
     }
-    embedding_backward(m->dw.embedding, m->s.order, m->s.offsets, m->dx, batch.inputs, N, c->vocab, C);
+    embedding_backward(m->dw.embedding, m->s.order, m->dx, batch.inputs, N, C);
     lap("embedding backward");
 }
 
@@ -923,14 +953,14 @@ static double model_gradient_squares(void *model) {
 #pragma omp parallel for if (b->shard > NORM_CHUNK)
         for (size_t at = 0; at < b->shard; at += NORM_CHUNK)
             m->s.squares[at / NORM_CHUNK] = dot(g + at, g + at, min_size(NORM_CHUNK, b->shard - at));
-        for (size_t chunk = 0; chunk < ceil_div(b->shard, NORM_CHUNK); chunk++) sum += m->s.squares[chunk];
+        sum += sum_of(m->s.squares, ceil_div(b->shard, NORM_CHUNK));
         lap("gradient norm");
     }
     return sum;
 }
 
 static void adamw(float *w, float *gradient, float *m, float *v, size_t n, AdamRates a) {
-#pragma omp parallel for simd if (parallel : n > NORM_CHUNK)
+#pragma omp simd
     for (size_t i = 0; i < n; i++) {
         float g = gradient[i] * a.clip;
         gradient[i] = 0;
@@ -942,8 +972,9 @@ static void adamw(float *w, float *gradient, float *m, float *v, size_t n, AdamR
 
 static void model_update(void *model, Update update) {
     Model *m = model;
+#pragma omp parallel
     for (const Tensor *t = m->plan->tensors.at; t < m->plan->tensors.at + m->plan->tensors.count; t++) {
-        Slice owned = local_slice(m->plan, ADAM_M, t);
+        Slice owned = thread_slice(m, t);
         if (t->role == BIAS || !owned.count) continue;
         adamw(element(m, WEIGHTS, t, owned.first), element(m, GRADIENTS, t, owned.first),
               element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count,

@@ -31,10 +31,11 @@ def build_model(a: argparse.Namespace) -> Any:
     else:
         shape |= {"intermediate_size": a.dense_dim}
     config = transformers.AutoConfig.for_model("qwen3_moe" if a.experts else "qwen3", **shape)
-    grouped = a.experts and int(transformers.__version__.split(".")[0]) >= 5
+    choice = a.experts and int(transformers.__version__.split(".")[0]) >= 5
     factory: Any = transformers.AutoModelForCausalLM
     with torch.device(a.device):
-        return factory.from_config(config, **({"experts_implementation": "grouped_mm"} if grouped else {})).train()
+        model = factory.from_config(config, **({"experts_implementation": a.implementation} if choice else {})).train()
+    return torch.compile(model) if a.compile else model
 
 
 def time_steps(a: argparse.Namespace) -> list[float]:
@@ -62,11 +63,16 @@ def main() -> None:
     for size in SIZES.split():
         parser.add_argument(f"--{size}", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--implementation", choices=["eager", "grouped_mm"], default="grouped_mm", help="of experts")
+    parser.add_argument("--compile", action="store_true", help="run the model under torch.compile")
     a = parser.parse_args()
     torch.manual_seed(1)
-    seconds = statistics.median(time_steps(a)[1:])
+    steps = [1e3 * seconds for seconds in time_steps(a)[1:]]
+    ms = statistics.median(steps)
     versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-    print(json.dumps({"ms": 1e3 * seconds, "tokens_per_s": a.batch * a.seq_len / seconds, "versions": versions}))
+    print(
+        json.dumps({"ms": ms, "steps_ms": steps, "tokens_per_s": 1e3 * a.batch * a.seq_len / ms, "versions": versions})
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 // The CPU model's memory. All of it is taken at start and counted by use; a step allocates nothing.
 #pragma once
 #include "backend.h"
+#include "machine.h"
 #include <sys/mman.h>
 
 typedef struct {
@@ -15,6 +16,13 @@ typedef struct {
     Buffer *buffers;
     size_t count;
 } Arena;
+
+// The elements of a buffer that this thread touches first, so that their pages are near it. They are those that a plain
+// parallel loop over the buffer's rows gives it.
+static Slice thread_share(size_t elements) {
+    size_t share = round_up(ceil_div(elements, team_size()), TENSOR_ALIGNMENT);
+    return intersect((Slice){thread_index() * share, share}, (Slice){0, elements});
+}
 
 // Zeroed room for floats or ints. Each buffer is an allocation of its own, so that a sanitizer sees any overrun.
 static void *arena_take(Arena *arena, Use use, size_t elements) {
@@ -32,8 +40,11 @@ static void *arena_take(Arena *arena, Use use, size_t elements) {
 #ifdef MADV_HUGEPAGE
     if (bytes >= huge_page) madvise(at, bytes / huge_page * huge_page, MADV_HUGEPAGE); // gathered rows miss the TLB
 #endif
-#pragma omp parallel for if (bytes > huge_page)
-    for (size_t i = 0; i < bytes; i += huge_page) memset((char *)at + i, 0, min_size(huge_page, bytes - i));
+#pragma omp parallel if (bytes > 4096)
+    {
+        Slice share = thread_share(elements);
+        if (share.count) memset((float *)at + share.first, 0, share.count * sizeof(float));
+    }
     arena->buffers = reallocate(arena->buffers, arena->count + 1, sizeof(Buffer));
     arena->buffers[arena->count++] = (Buffer){at, bytes, use};
     return at;

@@ -9,6 +9,14 @@ static float *element(const Model *m, State state, const Tensor *t, size_t first
     return m->buckets[p->bucket][state] + (p->offset + first - p->held.first - origin);
 }
 
+// The part of a tensor that lies in this thread's share of this rank's shard.
+static Slice thread_slice(const Model *m, const Tensor *t) {
+    const Placement *p = &m->plan->sharding.of[t->index];
+    Slice shard = own_shard(&m->plan->sharding.buckets[p->bucket]), share = thread_share(shard.count);
+    Slice mine = intersect((Slice){p->offset, p->held.count}, (Slice){shard.first + share.first, share.count});
+    return (Slice){p->held.first + mine.first - p->offset, mine.count};
+}
+
 static void allocate_parameters(Model *m) {
     static const Use uses[NUM_STATES] = {FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_OPTIMIZER};
     const Plan *plan = m->plan;
@@ -91,7 +99,7 @@ static void allocate_scratch(Model *m) {
     m->s.y = scratch(m, R * C);
     m->s.tiles = scratch(m, thread_count() * attention_scratch(c->head_dim));
     m->s.logits = scratch(m, min_size(N, HEAD_ROWS) * c->vocab);
-    m->s.per_token = scratch(m, N);
+    m->s.per_token = scratch(m, 2 * N);
     m->s.destinations = scratch(m, S);
     m->s.sent = (Parcels){scratch(m, S * C), scratch(m, S * K), scratch(m, S * K)};
     m->s.received = (Parcels){scratch(m, G * C), scratch(m, G * K), scratch(m, G * K)};
@@ -109,7 +117,6 @@ static void allocate_scratch(Model *m) {
     m->s.delta = scratch(m, N * c->heads);
     m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(C, qkv_width(c)));
     m->s.order = scratch(m, N);
-    m->s.offsets = scratch(m, c->vocab + 1);
 }
 
 static Model *model_build(const Plan *plan, bool measure_only) {
@@ -126,7 +133,7 @@ static Model *model_build(const Plan *plan, bool measure_only) {
 }
 
 static void *model_create(const Plan *plan) {
-    between_blocks = advance_messages;
+    between_slabs = advance_messages;
     return model_build(plan, false);
 }
 

@@ -37,17 +37,6 @@ ALSO_IN_KERNELS static inline void token_destinations(int *destinations, const i
     while (found < fan_out) destinations[found++] = -1;
 }
 
-// Those of N tokens, and our row of the matrix of counts.
-static inline void find_destinations(int *destinations, Traffic *ours, const int *ids, size_t N, size_t K, size_t local,
-                                     size_t ep) {
-    size_t F = min_size(K, ep);
-    memset(ours, 0, ep * sizeof *ours);
-    for (size_t n = 0; n < N; n++) token_destinations(destinations + n * F, ids + n * K, (int)K, (int)F, (int)local);
-    for (size_t i = 0; i < N * F; i++)
-        if (destinations[i] >= 0) ours[destinations[i]].tokens++;
-    for (size_t slot = 0; slot < N * K; slot++) ours[(size_t)ids[slot] / local].rows++;
-}
-
 typedef struct {
     Group group;
     const Traffic *traffic; // (from, to)

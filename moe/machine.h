@@ -13,12 +13,14 @@
 #define THREADS_NOTE ""
 static inline size_t thread_count(void) { return (size_t)omp_get_max_threads(); }
 static inline size_t thread_index(void) { return (size_t)omp_get_thread_num(); }
+static inline size_t team_size(void) { return (size_t)omp_get_num_threads(); }
 static inline void use_threads(size_t count) { omp_set_num_threads((int)count); }
 #else
 #define THREADS_NOTE \
     "built without OpenMP; for all cores, `brew install libomp` or `apt install libomp-dev`, and make again"
 static inline size_t thread_count(void) { return 1; }
 static inline size_t thread_index(void) { return 0; }
+static inline size_t team_size(void) { return 1; }
 static inline void use_threads(size_t count) { (void)count; }
 #endif
 

@@ -62,7 +62,7 @@ TEST(cuda_embedding) {
         int *tokens = random_rows(N, V);
         for (size_t n = 0; n < N; n += 3) tokens[n] = (int)(V - 1 - (n % 2 && V > 1 << 18 ? 1 << 18 : 0));
         float *dout = random_bf16(N * C, 1), *want = random_floats(V * C), *got = copy_of(want, V * C);
-        embedding_backward(want, take(N, sizeof(int)), take(V + 1, sizeof(int)), dout, tokens, N, V, C);
+        embedding_backward(want, take(N, sizeof(int)), dout, tokens, N, C);
         card_embedding(got, dout, tokens, N, V, C);
         check_like("dw", got, want, V * C, FP32);
     }
@@ -142,8 +142,7 @@ TEST(cuda_attention) {
         float *out = nans(N * Q), *dqkv = nans(N * W), *lse = nans(N * c.heads), *delta = nans(N * c.heads);
         float *tiles = nans(thread_count() * attention_scratch(c.head_dim));
         attention_forward(out, lse, tiles, qkv, B, T, &c);
-        attention_backward_q(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
-        attention_backward_kv(dqkv, tiles, dout, delta, lse, qkv, B, T, &c);
+        attention_backward(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
         for (size_t n = 0; n < N; n++) check_like("out", got + n * Q, out + n * Q, Q, 2 * BF16); // P, and out
         check_like("dqkv", got_dqkv, dqkv, N * W, 3 * BF16);                                     // out, dS, and dqkv
     }
@@ -178,7 +177,7 @@ TEST(cuda_router) {
         linear_forward(r.logits, NULL, t.x, t.w, N, E, C);
         router_choose(r, bias, N, &c);
         router_forward(r, B, T, &c);
-        router_losses(&totals, totals.load, nans(N), r, B, T, &c);
+        router_losses(&totals, totals.load, nans(2 * N), r, B, T, &c);
         router_backward(dlogits, t.dgates, r, 0.7f, 0.1f, B, T, &c);
         linear_backward(dx, NULL, dw, dlogits, t.x, t.w, N, E, C);
         CHECK(same_bits(t.ids, r.ids, N * K));

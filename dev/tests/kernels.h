@@ -152,6 +152,49 @@ TEST(gemm_blocks) {
         }
 }
 
+static size_t visited;
+static void count_block(const Gemm *g, Block b) { visited += (g->paired ? 2 : 1) * b.rows * b.cols * b.depth; }
+
+// The share of the time that threads of equal speed would be at work, were each block as long as its multiply-adds.
+static double busy_share(Gemm g, size_t threads) {
+    size_t *done_at = take(threads, sizeof *done_at), work = 0, last = 0;
+    Queue queue = gemm_queue(&g, threads);
+    for (Length length; length = take_length(&queue), length.from < length.to; work += visited) {
+        size_t *first = done_at;
+        for (size_t i = 0; i < threads; i++) first = done_at[i] < *first ? done_at + i : first;
+        visited = 0;
+        for_each_block(&g, queue.width, length, count_block);
+        last = max_size(last, *first += visited);
+    }
+    CHECK(work == g.m * g.n * g.k);
+    return (double)work / (double)(last * threads);
+}
+
+// The expert blocks of docs/speed.md, with all rows in the last K experts, and spread over all.
+TEST(gemm_keeps_many_threads_busy) {
+    const size_t shapes[][5] = {{4096, 512, 1792, 1, 1},
+                                {4096, 512, 896, 8, 2},
+                                {4096, 512, 128, 56, 14},
+                                {4096, 512, 256, 64, 4},
+                                {2048, 128, 128, 16, 2}};
+    for (size_t trial = 0; trial < 2 * LENGTH(shapes); trial++) {
+        const size_t *s = shapes[trial / 2], C = s[1], H = s[2], E = s[3], R = s[0] * s[4], used = trial % 2 ? E : s[4];
+        int *offsets = take(E + 1, sizeof *offsets);
+        for (size_t e = 1; e <= used; e++)
+            offsets[E - used + e] = (int)(e * R / used - (e < used) * random_between(0, 30));
+        Gemm products[] = {{A_BT, .m = R, .n = 2 * H, .k = C, .paired = true, .epilogue = witness},
+                           {A_BT, .m = R, .n = C, .k = H},
+                           {A_B, .m = R, .n = H, .k = C, .epilogue = witness},
+                           {A_B, .m = R, .n = C, .k = 2 * H},
+                           {AT_B, .m = C, .n = H, .k = R},
+                           {AT_B, .m = 2 * H, .n = C, .k = R}};
+        for (Gemm *g = products; g < products + LENGTH(products); g++) {
+            g->offsets = offsets, g->groups = E;
+            CHECK(busy_share(*g, 2) > 0.98 && busy_share(*g, 64) > (C > 128 ? 0.9 : 0.75));
+        }
+    }
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Layers
 
@@ -183,9 +226,10 @@ static void slow_attention(double *out, double *dqkv, const float *dout, const f
 }
 
 TEST(attention) {
-    const size_t lengths[] = {1, 2, 7, LANES - 1, LANES, LANES + 1, SPAN, SPAN + 1, 2 * SPAN + 13};
+    const size_t lengths[] = {1, 2, 7, LANES - 1, LANES, LANES + 1, SPAN, SPAN + 1, 2 * SPAN + 13, 3 * SPAN + LANES};
     for (size_t trial = 0; trial < LENGTH(lengths); trial++) {
-        Config c = {.kv_heads = random_between(1, 2), .head_dim = 2 * random_between(1, 11)};
+        Config c = {.kv_heads = random_between(1, 2),
+                    .head_dim = trial == 7 ? NR + 2 * VL + 2 : 2 * random_between(1, 11)};
         c.heads = c.kv_heads * (1 + trial % 3);
         size_t T = lengths[trial], B = T > LANES ? 1 : 2, N = B * T, Q = q_width(&c), W = qkv_width(&c);
         float *qkv = random_floats(N * W), *dout = random_floats(N * Q), *out = nans(N * Q), *dqkv = nans(N * W);
@@ -193,8 +237,7 @@ TEST(attention) {
               *tiles = nans(thread_count() * attention_scratch(c.head_dim));
         for (size_t i = 0; i < N * W; i++) qkv[i] *= 2; // sharp enough that a later tile often has the top score
         attention_forward(out, lse, tiles, qkv, B, T, &c);
-        attention_backward_q(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
-        attention_backward_kv(dqkv, tiles, dout, delta, lse, qkv, B, T, &c);
+        attention_backward(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
         double *want = zeros(N * Q), *dwant = zeros(N * W);
         slow_attention(want, dwant, dout, qkv, B, T, &c);
         check_close(text("out, T = %zu", T).s, out, want, N * Q, 5e-6);
@@ -347,7 +390,8 @@ TEST(qk_norm_and_rope) {
 
 TEST(head_and_embedding) {
     for (size_t trial = 0; trial < 6; trial++) {
-        size_t N = trial ? random_between(1, 60) : HEAD_ROWS + 3, V = random_between(2, 70), C = random_between(1, 20);
+        size_t N = trial ? random_between(1, 60) : HEAD_ROWS + 3, V = random_between(2, trial % 2 ? 70 : 700),
+               C = trial == 1 ? 131 : random_between(1, 20);
         const int *targets = random_rows(N, V);
         float *x = random_floats(N * C), *w = random_floats(V * C), *dx = nans(N * C), *dw = random_floats(V * C);
         double loss = 0, *want_dx = zeros(N * C), *want_dw = widen(dw, V * C), *p = zeros(V);
@@ -368,7 +412,7 @@ TEST(head_and_embedding) {
         embedding_forward(dx, w, targets, N, C);
         for (size_t n = 0; n < N; n++) CHECK(same_bits(dx + n * C, w + (size_t)targets[n] * C, C));
         for (size_t i = 0; i < N * C; i++) want_dw[(size_t)targets[i / C] * C + i % C] += x[i];
-        embedding_backward(dw, (int *)nans(N), (int *)nans(V + 1), x, targets, N, V, C);
+        embedding_backward(dw, (int *)nans(N), x, targets, N, C);
         check_close("the embedding's dw", dw, want_dw, V * C, 5e-6);
     }
 }
@@ -380,6 +424,7 @@ TEST(sort_and_top_k) {
         int *order = (int *)nans(n), *offsets = (int *)nans(groups + 1), *ids = (int *)nans(K);
         float *values = nans(n);
         for (size_t i = 0; i < n; i++) values[i] = (float)-keys[i]; // many ties, and the best have the lowest key
+        use_threads(random_between(1, 5));
         sort_by_key(order, offsets, keys, n, groups);
         top_k(ids, values, n, K);
         for (size_t g = 0; g <= groups; g++) {
