@@ -183,3 +183,24 @@ def test_plot():
         all(label in drawn for label in ("MFU", "dense/log.jsonl", "Load at step 2: moe")) and "2: dense" not in drawn
     )
     assert "line 1" in run(sys.executable, ROOT / "dev/plot.py", "my text.txt", status=1)
+
+
+def bench(folder, *flags):
+    command = ["make", "-s", "bench", f"BENCH_FLAGS=--toy --rounds 1 --plot {folder}/plot.png {' '.join(flags)}"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_bench(tmp_path):
+    """At toy sizes, and without PyTorch's parts, which start it many times. One file is as a spreadsheet saves it."""
+    (tmp_path / "even").write_text("5 5 4 6\n5 5 5 5\n")
+    (tmp_path / "collapsed").write_bytes(b"\xef\xbb\xbf10,0,0,10\r\n0,10,9,1\r\n\r\n")
+    loads = f"--only shapes loads growth --loads {tmp_path}/even {tmp_path}/collapsed"
+    result = bench(tmp_path, loads)
+    assert result.returncode == 0, result.stderr
+    measures = [line.split(" | ")[0] for line in result.stdout.splitlines() if line.count(" | ") == 2][2:]
+    assert len(measures) == 12 and all(f"\n{name} |" in (ROOT / "docs/speed.md").read_text() for name in measures)
+
+    for text, cause in (("10 0 0 10\n", "layer 1 of 1"), ("11 0 0 9\n" * 2, "--top-k"), ("a b\n", "Cannot read")):
+        (tmp_path / "collapsed").write_text(text)
+        result = bench(tmp_path, loads)
+        assert result.returncode and f"{tmp_path}/collapsed" in result.stderr and cause in result.stderr
