@@ -248,19 +248,19 @@ static void run_commit(Warp *w, const Instruction *in, Mask lanes) {
     FOR_LANES(lane, lanes) w->groups[lane]++;
 }
 
+static void land_copy(Warp *w, const AsyncCopy *c, Use use) {
+    memset(w->block->shared + c->to, 0, c->size);
+    if (c->filled) memcpy(w->block->shared + c->to, c->from, c->filled);
+    use_shared_as(w, c->lane, c->to, c->size, COPY_LANDS, use);
+}
+
 // wait_group N leaves the N newest groups in flight, and what is not yet committed. wait_all leaves nothing.
 static void run_wait(Warp *w, const Instruction *in, Mask lanes) {
     size_t spared = in->operands ? row_of(w, in, 0, 0)[0] : 0, kept = 0;
     if (!in->operands) run_commit(w, in, lanes);
-    for (const AsyncCopy *c = w->copies; c < w->copies + w->copy_count; c++) {
-        if (!(lanes >> c->lane & 1) || c->group + spared >= w->groups[c->lane]) {
-            w->copies[kept++] = *c;
-            continue;
-        }
-        memset(w->block->shared + c->to, 0, c->size);
-        if (c->filled) memcpy(w->block->shared + c->to, c->from, c->filled);
-        use_shared(w, c->lane, c->to, c->size, COPY_LANDS, c->pc);
-    }
+    for (const AsyncCopy *c = w->copies; c < w->copies + w->copy_count; c++)
+        if (!(lanes >> c->lane & 1) || c->group + spared >= w->groups[c->lane]) w->copies[kept++] = *c;
+        else land_copy(w, c, own_use(w, c->lane, ORDINARY, c->pc));
     w->copy_count = kept;
 }
 

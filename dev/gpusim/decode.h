@@ -67,7 +67,8 @@ static uint32_t special_row(Decoder *d, const char *name) {
     if (equal(name, "%laneid")) return preset_row(d, LANEID, 0);
     if (equal(name, "%warpid")) return preset_row(d, WARPID, 0);
     if (equal(name, "%dynamic_smem_size")) return preset_row(d, DYNAMIC_SIZE, 0);
-    if (starts_with(name, "%reserved_smem_offset")) return preset_row(d, CONSTANT, 0);
+    if (starts_with(name, "%reserved_smem_offset") || starts_with(name, "%cluster_cta"))
+        return preset_row(d, CONSTANT, 0);
     if (equal(name, "WARP_SZ")) return preset_row(d, CONSTANT, WARP);
     if (!equal(name, "_")) d->unknown = name;
     return SINK_ROW;
@@ -136,6 +137,11 @@ static Operand parse_operand(Decoder *d, const Token **t, Instruction *in) {
     if (accept(t, "+") || is(*t, "-")) op.offset = (int64_t)parse_number(t);
     if (list && !accept(t, ")")) expect(t, "}");
     if (list && accept(t, "|")) d->unknown = "a predicate beside a vector";
+    if (address && accept(t, ",")) {
+        Operand corner = parse_operand(d, t, in);
+        for (size_t i = 0; i < corner.count; i++) *APPEND(op.rows, op.count) = corner.rows[i];
+        free(corner.rows);
+    }
     if (address) expect(t, "]");
     if (address && space != GENERIC) in->space = space;
     if (!address && op.offset) { // mov and cvta may add to a variable's address
@@ -329,8 +335,10 @@ static void decode_bounds(Kernel *k, const Token **t) {
         if (equal(directive, ".maxntid")) k->max_threads = sizes[0] * sizes[1] * sizes[2];
         else if (equal(directive, ".reqntid")) memcpy(k->required, sizes, sizeof sizes);
         else if (equal(directive, ".pragma")) *t += 2;
-        else if (!equal(directive, ".minnctapersm") && !equal(directive, ".maxnreg"))
-            stop("%s on kernel %.300s is not implemented", directive, k->name);
+        else if (equal(directive, ".maxnreg")) k->registers = sizes[0];
+        else if (equal(directive, ".minnctapersm"))
+            k->registers = min_size(65536 / (round_up(k->max_threads, 128) * sizes[0]), 255) / 8 * 8;
+        else stop("%s on kernel %.300s is not implemented", directive, k->name);
     }
 }
 
@@ -351,6 +359,7 @@ static Kernel *decode_kernel(Module *m, const Global *entry, const char *name) {
     decode_block(&d, &t, 0, true);
     emit(&d, decode_opcode("exit"), (Operand){0});
     if (d.jump_count) stop("kernel %.300s branches to %s, which it does not have", name, d.jumps[0].label);
+    find_sums(k);
     k->local_size = round_up(k->local_size, 16);
     k->max_dynamic = DEFAULT_SHARED - min_size(k->static_shared, DEFAULT_SHARED);
     free(d.symbols), free(d.jumps), free(d.locations), free(d.shared);

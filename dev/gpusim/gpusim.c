@@ -4,6 +4,7 @@
 //   the machine    card.h, memory.h, streams.h, stats.h
 //   reading PTX    ptx.h (what it becomes), module.h (text and tokens), decode.h, opcodes.h (the instruction table)
 //   running it     warp.h (state), floats.h, arithmetic.h, races.h, access.h, together.h, scheduler.h
+//   Hopper's part  tensor_map.h, tma.h, mbarrier.h, wgmma.h
 //   the libraries  api_runtime.h, api_launch.h, api_cublas.h, api_nccl.h over communicator.h and mail.h
 #include "api_cublas.h"
 #include "api_launch.h"
@@ -18,10 +19,11 @@ static void close_inbox(void) {}
 void gpusim_unimplemented(const char *name) { stop("%s is not implemented; add it to dev/gpusim", name); }
 
 // A program with its own copy of the runtime looks for the driver, which this library is too.
-void cuGetProcAddress_v2(void) {
+static void refuse_driver(void) {
     stop("this program has a static CUDA runtime, or uses the driver; link it with -cudart shared");
 }
-void cuGetProcAddress(void) { cuGetProcAddress_v2(); }
+void driver_lookup(void) __asm__("cuGetProcAddress") __attribute__((alias("refuse_driver")));
+void newer_driver_lookup(void) __asm__("cuGetProcAddress_v2") __attribute__((alias("refuse_driver")));
 
 // Work that nobody waited for still runs, so that its faults show.
 __attribute__((destructor)) static void finish(void) {

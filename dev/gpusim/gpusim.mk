@@ -20,11 +20,13 @@ $(SIM)/libgpusim.so: $(SIM_SOURCES) moe/base.h moe/files.h $(SIM)/stubs.o
 	$(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) $(if $(NCCL_FLAGS),-DWITH_NCCL) -fPIC -shared \
 	    dev/gpusim/gpusim.c $(SIM)/stubs.o -Wl,--version-script=$(SIM)/versions,-Bsymbolic -o $@ -pthread -ldl -lm
 
-$(SIM)/tests/%: dev/gpusim/tests/%.cu dev/gpusim/tests/common.cuh
+$(SIM)/tests/%: dev/gpusim/tests/%.cu $(wildcard dev/gpusim/tests/*.cuh)
 	@mkdir -p $(SIM)/tests
-	$(NVCC) -std=c++17 -O2 -lineinfo -cudart shared --no-compress -arch=compute_80 -code=compute_80 --expt-relaxed-constexpr \
+	$(NVCC) -std=c++17 -O2 $(if $(filter hopper_cutlass%,$*),-DNDEBUG) -lineinfo -cudart shared --no-compress -arch=$(SIM_ARCH) -code=$(SIM_ARCH) --expt-relaxed-constexpr \
 	    -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror $(if $(CUTLASS),-isystem $(CUTLASS)) $< -o $@ $(SIM_LINK_$*)
+SIM_ARCH = $(if $(filter hopper_%,$*),compute_90a,compute_80)
 SIM_LINK_libraries := -lcublas -lnccl -lopenblas
 
-test-gpusim: gpusim $(patsubst dev/gpusim/tests/%.cu,$(SIM)/tests/%,$(SIM_TESTS))
+# One test compares the trainer's instructions with CUTLASS's.
+test-gpusim: gpusim $(GENERATED)/train_moe.cu.o $(patsubst dev/gpusim/tests/%.cu,$(SIM)/tests/%,$(SIM_TESTS))
 	pytest -q dev/gpusim/tests

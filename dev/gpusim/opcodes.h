@@ -1,8 +1,9 @@
 // The instruction table. A new instruction is a row here and a handler. An opcode or modifier that is not here stops
 // the program with its name, when it is reached.
 #pragma once
+#include "mbarrier.h"
 #include "module.h"
-#include "together.h"
+#include "wgmma.h"
 
 static void run_nothing(Warp *w, const Instruction *in, Mask lanes) { (void)w, (void)in, (void)lanes; }
 
@@ -30,6 +31,9 @@ typedef struct {
 #define CACHED                                                                                                      \
     " nc ca cg cs lu cv wb wt L1::evict_normal L1::evict_first L1::evict_last L1::evict_unchanged L1::no_allocate " \
     "L2::64B L2::128B L2::256B "
+#define IN_SHARED " shared shared::cta shared::cluster "
+#define TENSOR IN_SHARED "global 1d 2d 3d 4d 5d tile L2::cache_hint "
+#define WGMMA_SHAPES " m64n8k16 m64n16k16 m64n32k16 m64n64k16 m64n96k16 m64n128k16 m64n192k16 m64n256k16 "
 #define COMBINED " add inc dec min max and or xor exch cas noftz "
 
 // clang-format off
@@ -108,6 +112,27 @@ static const Opcode opcodes[] = {
     {"ldmatrix.sync.aligned", run_load_matrix, 0, " m8n8 x1 x2 x4 trans shared shared::cta ", WHOLE_WARP},
     {"movmatrix.sync.aligned", run_move_matrix, 0, " m8n8 trans ", WHOLE_WARP},
     {"mma.sync.aligned", run_mma, 0, " m16n8k16 m16n8k8 row col ", WHOLE_WARP},
+
+    {"elect.sync", run_elect, 0, "", MEMBERS},
+    {"stmatrix.sync.aligned", run_store_matrix, 0, " m8n8 x1 x2 x4 trans shared shared::cta ", WHOLE_WARP},
+    {"mapa.shared::cluster", run_map_address, 0, ""},
+    {"mbarrier.init", run_mbarrier_init, 0, IN_SHARED},
+    {"mbarrier.arrive", run_arrive, 0, IN_SHARED},
+    {"mbarrier.arrive.expect_tx", run_arrive, EXPECTS_BYTES, IN_SHARED},
+    {"mbarrier.try_wait.parity", run_try_wait, 0, IN_SHARED},
+    {"cp.async.mbarrier.arrive", run_arrive_after_copies, 0, IN_SHARED "noinc "},
+    {"cp.async.bulk.tensor", run_tensor_load, 0, TENSOR "mbarrier::complete_tx::bytes "},
+    {"cp.async.bulk.tensor", run_tensor_store, 0, TENSOR "bulk_group "},
+    {"cp.async.bulk.commit_group", run_commit_stores, 0, ""},
+    {"cp.async.bulk.wait_group", run_wait_for_stores, 0, " read "},
+    {"prefetch.tensormap", run_nothing, 0, ""},
+    {"fence.mbarrier_init.release.cluster", run_nothing, 0, ""},
+    {"fence.proxy.async", run_proxy_fence, 0, " shared::cta "},
+    {"wgmma.fence.sync.aligned", run_product_fence, 0, "", WHOLE_WARP},
+    {"wgmma.mma_async.sync.aligned", run_wgmma, 0, WGMMA_SHAPES, WHOLE_WARP},
+    {"wgmma.commit_group.sync.aligned", run_commit_products, 0, "", WHOLE_WARP},
+    {"wgmma.wait_group.sync.aligned", run_wait_for_products, 0, "", WHOLE_WARP},
+    {"setmaxnreg", run_set_registers, 0, " inc dec sync aligned ", WHOLE_WARP},
 };
 // clang-format on
 

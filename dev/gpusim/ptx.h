@@ -3,7 +3,7 @@
 #pragma once
 #include "card.h"
 
-enum { WARP = 32, MAX_WARPS = 32, MAX_OPERANDS = 6 };
+enum { WARP = 32, MAX_WARPS = 32, MAX_OPERANDS = 8 };
 typedef uint64_t Row[WARP];
 typedef uint32_t Mask; // of lanes, or of warps
 #define ALL_LANES 0xFFFFFFFFU
@@ -28,13 +28,13 @@ static inline bool is_float(Type t) { return t.kind >= FLOAT; }
     X(rz) X(rm) X(rp) X(rni) X(rzi) X(rmi) X(rpi) X(ftz) X(sat) X(NaN) X(wide) X(l) X(clamp) X(shiftamt) X(to)         \
     X(and) X(or) X(xor) X(add) X(inc) X(dec) X(min) X(max) X(exch) X(cas) X(popc)                                      \
     X(up) X(down) X(bfly) X(all) X(any) X(uni) X(ballot) X(arrive) X(red) X(trans) X(m16n8k8) X(relaxed)   \
-    X(acquire) X(release)
+    X(acquire) X(release) X(noinc) X(read)
 // clang-format on
 #define AS_MODIFIER(name) M_##name,
 typedef enum { MODIFIERS(AS_MODIFIER) NUM_MODIFIERS } Modifier;
 static_assert(NUM_MODIFIERS <= 64, "they are bits of one word");
 
-// A register or constant, the list {a, b} or a|b, or the address [a + offset].
+// A register or constant, the list {a, b} or a|b, or the address [a + offset], or [a, {b, c}].
 typedef struct {
     uint32_t *rows;
     size_t count;
@@ -68,6 +68,7 @@ struct Instruction {
     uint64_t modifiers;
     Operand guard, op[MAX_OPERANDS];
     size_t operands, target;
+    bool names_sums; // it uses a register that a wgmma sums into
     const char *name;
     Place place, outermost; // its own source line, and that of the kernel where it was inlined
 };
@@ -95,6 +96,8 @@ typedef struct {
     size_t length, preset_count, param_count, shared_count, rows;
     size_t param_size, local_size, static_shared, shared_end;
     size_t max_threads, required[3]; // from __launch_bounds__
+    size_t registers;                // that each thread starts with, if those bounds fix it; else 0
+    bool *is_sum;                    // by row
     size_t max_dynamic;              // as cudaFuncSetAttribute left it
 } Kernel;
 

@@ -1,7 +1,8 @@
 // Runs a launch: blocks over all cores, a block's warps one at a time, and a warp's lanes together where they agree.
 // Each warp runs as far ahead as it can, so that nothing works only because its neighbours kept pace.
 #pragma once
-#include "together.h"
+#include "mbarrier.h"
+#include "wgmma.h"
 #include <sched.h>
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -75,6 +76,12 @@ static bool is_spinning(Warp *w) {
     return w->cycling;
 }
 
+// At each backward branch. Lanes that an mbarrier has refused need not go round for long to show that they are waiting.
+static bool gives_way(Warp *w) {
+    w->stuck_at = w->refused, w->refused = 0;
+    return is_spinning(w) || w->stuck_at;
+}
+
 // Until the warp exits, blocks at a barrier or spins.
 static void run_warp(Warp *w) {
     const Instruction *code = w->block->launch->kernel->code;
@@ -82,10 +89,11 @@ static void run_warp(Warp *w) {
         const Instruction *in = w->in = &code[w->pc];
         Mask lanes = in->guard.count ? w->active & true_lanes(w, &in->guard) : w->active;
         size_t next = w->pc + 1;
+        if (in->names_sums && lanes) check_sums(w, in);
         if (lanes && (in->flow == PLAIN || (in->flow >= WHOLE_WARP && all_present(w, in, lanes)))) {
             in->run(w, in, lanes);
         } else if (lanes && in->flow == BRANCH) {
-            if (in->target <= w->pc && is_spinning(w)) park(w, lanes, in->target, &w->spinning);
+            if (in->target <= w->pc && gives_way(w)) park(w, lanes, in->target, &w->spinning);
             else if (lanes == w->active) next = in->target;
             else park(w, lanes, in->target, &w->ready);
         } else if (lanes) {
@@ -139,6 +147,7 @@ static void start_block(Block *b, size_t number) {
     const Kernel *k = launch->kernel;
     for (size_t i = 0; i < 3; number /= launch->grid[i++]) b->index[i] = (unsigned)(number % launch->grid[i]);
     b->live = (Mask)field_mask(0, b->warp_count);
+    b->mbarrier_count = b->spare_registers = b->agents = b->landings = 0;
     memset(b->barriers, 0, sizeof b->barriers);
     memset(b->shared, POISON, b->shared_size);
     memset(b->shadow, 0, b->shared_size / 4 * sizeof *b->shadow);
@@ -155,7 +164,10 @@ static void start_block(Block *b, size_t number) {
                     .barrier = RUNNING,
                     .watched_pc = SIZE_MAX,
                     .copies = w->copies,
-                    .copy_room = w->copy_room};
+                    .copy_room = w->copy_room,
+                    .proxy_fences = w->proxy_fences,
+                    .registers = k->registers,
+                    .sums = memset(w->sums, 0, k->rows * sizeof *w->sums)};
         w->clock.of[i] = 1;
         memset(w->rows, POISON, k->rows * sizeof(Row));
         memset(w->local, POISON, WARP * k->local_size);
@@ -165,8 +177,25 @@ static void start_block(Block *b, size_t number) {
     }
 }
 
+// The cause is likeliest at an mbarrier that has all its arrivals, and least likely where a warpgroup waits for a warp.
+static void report_hopper_deadlock(Block *b) {
+    for (int clue = 0; clue < 3; clue++)
+        for (Warp *w = b->warps; w < b->warps + b->warp_count; w++) {
+            const Mbarrier *m = w->live && w->cycling ? find_mbarrier(b, w->stuck_at) : NULL;
+            if (w->barrier == FOR_REGISTERS)
+                fault(w, 0, "deadlock: this asks for more registers than the block's other warps have given up");
+            if (m && (clue || !m->arrivals))
+                fault(w, first_lane(w->live),
+                      "deadlock: after %u phases, the mbarrier at %#x is owed %u arrivals and %td bytes", m->phases,
+                      m->address, m->arrivals, (ptrdiff_t)m->bytes);
+            if (clue == 2 && w->barrier == FOR_WARPGROUP)
+                fault(w, 0, "deadlock: not all four warps of the warpgroup come here");
+        }
+}
+
 static void report_deadlock(Block *b) {
     const Instruction *code = b->launch->kernel->code;
+    report_hopper_deadlock(b);
     Warp *w = &b->warps[first_lane(b->live)];
     for (Warp *other = w; other < b->warps + b->warp_count; other++) // the others are likely waiting for such a one
         if (other->live && (other->cycling || (other->waiting && !w->cycling))) w = other;
@@ -214,6 +243,7 @@ static void run_block(Block *b, Grid *grid, size_t number) {
         if (!moved && (!spins || idle_rounds > 100)) report_deadlock(b);
         if (!moved) usleep(1000);
     }
+    finish_boxes(b);
 }
 
 static void *run_blocks(void *shared_grid) {
@@ -226,7 +256,8 @@ static void *run_blocks(void *shared_grid) {
     b.shadow = reallocate(NULL, b.shared_size, sizeof *b.shadow);
     b.warps = allocate(b.warp_count, sizeof *b.warps);
     for (Warp *w = b.warps; w < b.warps + b.warp_count; w++)
-        w->rows = reallocate(NULL, k->rows, sizeof(Row)), w->local = allocate(WARP, k->local_size);
+        w->rows = reallocate(NULL, k->rows, sizeof(Row)), w->local = allocate(WARP, k->local_size),
+        w->sums = allocate(k->rows, sizeof *w->sums);
 
     for (size_t i; (i = __atomic_fetch_add(&grid->next, 1, __ATOMIC_RELAXED)) < grid->blocks;)
         run_block(&b, grid, grid->order[i]);
@@ -237,7 +268,9 @@ static void *run_blocks(void *shared_grid) {
     for (size_t pc = 0; pc < k->length; pc++)
         add_counts(totals, k->code[pc].outermost.file, k->code[pc].outermost.line, &b.counts[pc]);
     pthread_mutex_unlock(&grid->lock);
-    for (Warp *w = b.warps; w < b.warps + b.warp_count; w++) free(w->rows), free(w->local), free(w->copies);
+    for (Warp *w = b.warps; w < b.warps + b.warp_count; w++)
+        free(w->rows), free(w->local), free(w->copies), free(w->sums), free(w->proxy_fences);
+    free(b.mbarriers), free(b.loads), free(b.stores);
     free(b.warps), free(b.shadow), free(b.shared), free(b.counts);
     return NULL;
 }
@@ -261,6 +294,7 @@ static Outcome run_launch(void *task) {
     run_blocks(&grid);
     for (size_t i = 1; i < workers; i++) pthread_join(threads[i], NULL);
     stats_of(launch->kernel->name)->launches++;
+    stats_of(launch->kernel->name)->blocks += grid.blocks;
     free(threads), free(order);
     return DONE;
 }

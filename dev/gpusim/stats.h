@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    size_t launches;
+    size_t launches, blocks;
     Counts counts;
     LineStats *lines;
     size_t line_count;
@@ -61,7 +61,8 @@ static void write_stats(void) {
             "{\"rank\": %d, \"host_synchronizations\": %zu, \"allocations\": %zu, \"bytes_sent\": %zu, \"kernels\": [",
             stats.rank < 0 ? 0 : stats.rank, streams.synchronizations, stats.allocations, stats.bytes_sent);
     for (const KernelStats *k = stats.kernels; k < stats.kernels + stats.kernel_count; k++) {
-        fprintf(f, "%s{\"name\": \"%s\", \"launches\": %zu", k > stats.kernels ? ", " : "", k->name, k->launches);
+        fprintf(f, "%s{\"name\": \"%s\", \"launches\": %zu, \"blocks\": %zu", k > stats.kernels ? ", " : "", k->name,
+                k->launches, k->blocks);
         print_counts(f, &k->counts);
         fputs(", \"lines\": [", f);
         for (const LineStats *l = k->lines; l < k->lines + k->line_count; l++) {

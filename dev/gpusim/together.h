@@ -48,6 +48,11 @@ static void run_reduce(Warp *w, const Instruction *in, Mask lanes) {
     fill(row_of(w, in, 0, 0), (uint32_t)result, lanes);
 }
 
+static void run_elect(Warp *w, const Instruction *in, Mask lanes) {
+    fill(row_of(w, in, 0, 0), first_lane(lanes), lanes);
+    FOR_LANES(lane, lanes) row_of(w, in, 0, 1)[lane] = lane == first_lane(lanes);
+}
+
 static void run_active_mask(Warp *w, const Instruction *in, Mask lanes) { fill(row_of(w, in, 0, 0), lanes, lanes); }
 
 static void run_sync_warp(Warp *w, const Instruction *in, Mask lanes) {
@@ -132,11 +137,31 @@ static void run_load_matrix(Warp *w, const Instruction *in, Mask lanes) {
     count_access(w, &a, 16);
 }
 
+static void fragment_bits(uint16_t matrix[8][8], const uint64_t *row, bool transposed) {
+    for (size_t i = 0; i < 64; i++)
+        matrix[transposed ? i % 8 : i / 8][transposed ? i / 8 : i % 8] = (uint16_t)(row[i / 2] >> 16 * (i % 2));
+}
+
+static void run_store_matrix(Warp *w, const Instruction *in, Mask lanes) {
+    need_whole_warp(w, lanes);
+    Access a;
+    resolve(&a, w, &in->op[0], SHARED, 16, (Mask)field_mask(0, 8 * in->op[1].count));
+    for (size_t j = 0; j < in->op[1].count; j++) {
+        uint16_t matrix[8][8];
+        fragment_bits(matrix, row_of(w, in, 1, j), has(in, M_trans));
+        for (size_t r = 0; r < 8; r++) {
+            use_shared(w, 8 * j + r, a.address[8 * j + r], 16, WRITE, pc_of(w));
+            memcpy(a.bytes[8 * j + r], matrix[r], 16);
+        }
+    }
+    count_access(w, &a, 16);
+}
+
 static void run_move_matrix(Warp *w, const Instruction *in, Mask lanes) {
     need_whole_warp(w, lanes);
     uint16_t matrix[8][8];
-    for (size_t i = 0; i < 64; i++) matrix[i / 8][i % 8] = (uint16_t)(row_of(w, in, 1, 0)[i / 2] >> 16 * (i % 2));
-    write_fragment(row_of(w, in, 0, 0), matrix, true);
+    fragment_bits(matrix, row_of(w, in, 1, 0), true);
+    write_fragment(row_of(w, in, 0, 0), matrix, false);
 }
 
 static void read_fragment(float matrix[8][8], const uint64_t *row, Type t) {

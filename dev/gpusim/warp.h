@@ -3,6 +3,7 @@
 #include "memory.h"
 #include "ptx.h"
 #include "stats.h"
+#include "tensor_map.h"
 
 #define FOR_LANES(lane, mask) \
     for (Mask rest = (mask), (lane); rest && ((lane) = (Mask)__builtin_ctz(rest), true); rest &= rest - 1)
@@ -29,9 +30,13 @@ typedef struct {
     bool split; // in a word's first byte: its other three have records of their own
 } Shadow;
 
-// Warp w's accesses up to time of[w] are known to have happened.
+// Asynchronous work is done by agents, which count as further warps: each warpgroup's tensor cores, and then as they
+// are needed, one for the copies that land on an mbarrier and one for a thread's TMA stores.
+enum { FIRST_COPYING_AGENT = MAX_WARPS + MAX_WARPS / 4, MAX_AGENTS = 160 };
+
+// The accesses of warp or agent w, up to time of[w], are known to have happened.
 typedef struct {
-    uint32_t of[MAX_WARPS];
+    uint32_t of[MAX_AGENTS];
 } WarpClock;
 
 typedef struct {
@@ -44,9 +49,38 @@ typedef struct {
 typedef struct {
     const char *from;
     uint32_t to, size, filled, lane, group, pc;
+    uint32_t mbarrier; // that it will arrive at, or 0
 } AsyncCopy;
 
-enum { BARRIERS = 16, RUNNING = -1 };
+// A TMA copy in flight.
+typedef struct {
+    TensorMap map;
+    int32_t corner[MAX_RANK];
+    uint32_t shared, thread, pc;
+    uint32_t mbarrier, group; // of a load, and of a store
+    char *read;               // a store's bytes, once it has read them
+} Box;
+
+typedef struct {
+    uint32_t address, count;
+    uint32_t arrivals, copy_arrivals; // that this phase is owed, and those of them that cp.asyncs will make
+    int64_t bytes;                    // that it is owed
+    uint32_t phases, agent;
+    bool asked;                 // somebody has tried to wait when only copies were missing
+    WarpClock gathering, ended; // what this phase's arrivals knew, and the last one's
+} Mbarrier;
+
+// A register that a wgmma sums into: that wgmma's group, and how many fences had run when anything else last used it.
+typedef struct {
+    uint32_t group, used_after_fence;
+} Sum;
+
+typedef struct {
+    uint32_t time;
+    Mask lanes;
+} ProxyFence;
+
+enum { RUNNING = -1, BARRIERS = 16, FOR_WARPGROUP, FOR_REGISTERS };
 
 typedef struct {
     const Launch *launch;
@@ -59,6 +93,11 @@ typedef struct {
     Shadow *shadow; // by byte in a word, and then by word
     size_t shared_size;
     Counts *counts; // by instruction
+
+    Mbarrier *mbarriers;
+    Box *loads, *stores;
+    size_t mbarrier_count, load_count, store_count, spare_registers;
+    uint32_t agents, landings;
 } Block;
 
 // Each lane has a pc of its own. Those at the lowest one are active and run together, which brings them back in step.
@@ -72,7 +111,7 @@ struct Warp {
     size_t pc, nearest;    // of the active lanes, and the lowest of the ready ones
     size_t lane_pc[WARP];  // of the others
     Mask live, active, ready, waiting, spinning;
-    int barrier; // that it is blocked at, or RUNNING
+    int barrier; // that it is blocked at, or what else it waits for, or RUNNING
 
     size_t loops, watched_pc; // to notice a loop that changes nothing
     uint64_t watched_state;
@@ -84,6 +123,13 @@ struct Warp {
     AsyncCopy *copies;
     size_t copy_count, copy_room;
     uint32_t groups[WARP]; // of copies that each lane has committed
+
+    uint32_t refused, stuck_at; // the mbarrier that has just told it no, and that which last made it give way; or 0
+    uint32_t store_groups[WARP], store_agent[WARP];
+    ProxyFence *proxy_fences;
+    size_t proxy_fence_count, registers;
+    Sum *sums; // by row
+    uint32_t product_fences, product_groups, products_done;
 };
 
 static inline uint64_t *row_of(const Warp *w, const Instruction *in, size_t operand, size_t element) {

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+
 import subprocess
 from pathlib import Path
 
@@ -28,7 +30,7 @@ CASES = [case for source in sorted(HERE.glob("*.cu")) for case in list_cases(sou
 
 @pytest.mark.parametrize(("program", "case"), [case[:2] for case in CASES])
 def test_correct_program_passes_on_every_machine(program, case):
-    for seed, arch in enumerate([80, 86, 89, 90]):
+    for seed, arch in enumerate([90] * 4 if program.startswith("hopper") else [80, 86, 89, 90]):
         done = simulate(BUILT / program, case, GPUSIM_SEED=seed, GPUSIM_ARCH=arch)
         assert done.returncode == 0, f"seed {seed}: {done.stderr}"
 
@@ -37,7 +39,8 @@ def test_correct_program_passes_on_every_machine(program, case):
 def test_broken_twin_is_caught(program, case, report):
     """A report comes under any seed. A wrong result needs an unkind order, which the default seed has."""
     for seed in [0] if report == "wrong" else [0, 1]:
-        done = simulate(BUILT / program, case, "broken", GPUSIM_SEED=seed)
+        arch = 90 if program.startswith("hopper") else 80
+        done = simulate(BUILT / program, case, "broken", GPUSIM_SEED=seed, GPUSIM_ARCH=arch)
         assert done.returncode != 0
         assert all(phrase in done.stderr for phrase in report.split("|")), done.stderr
 
@@ -128,6 +131,17 @@ def test_counts_of_a_tuned_gemm(tmp_path):
     # Every other row of a starts mid-sector, so its 64 bytes a stage take three sectors.
     assert kernel["sector_bytes"] == kernel["global_bytes"] + operand // 4
     assert kernel["bank_conflicts"] == 0
+
+
+def hopper_forms(path):
+    names = rb"\b(?:wgmma|mbarrier|cp\.async\.(?:bulk|mbarrier)|fence\.(?:proxy|mbarrier_init)|setmaxnreg|elect|stmatrix|mapa)"
+    return set(re.findall(rb"(?<=\s)(?:" + names + rb"\.[\w.:]+|prefetch\.tensormap)(?=[\s;])", path.read_bytes()))
+
+
+def test_our_hopper_instructions_are_among_those_of_cutlass():
+    ours = hopper_forms(BUILT.parents[1] / "train_moe.cu.o")
+    theirs = hopper_forms(BUILT / "hopper_cutlass_tma") | hopper_forms(BUILT / "hopper_cutlass_cp_async")
+    assert len(ours) > 10 and ours <= theirs, ours - theirs
 
 
 def test_counts_of_ranks(tmp_path):
