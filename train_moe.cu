@@ -9,7 +9,8 @@
 // so. The tuned kernels are in moe/cuda/: attention, the grouped GEMM and the sort.
 #include "moe/cuda/arena.cuh"
 #include "moe/cuda/attention.cuh"
-#include "moe/cuda/grouped_gemm.cuh"
+#include "moe/cuda/gemm_mma.cuh"
+#include "moe/cuda/gemm_wgmma.cuh"
 #include "moe/cuda/nccl.cuh"
 #include "moe/cuda/sort.cuh"
 #include "moe/rope.h"
@@ -460,17 +461,23 @@ struct Rows {
     float *gate;       // (R)
     int *of_slot;      // (N, K) each slot's row, or -1 if its expert is on another rank
     int *host_offsets; // a copy, under --gemm cublas
+    size_t unit = 1;   // under --gemm wgmma, an expert's rows are padded to a multiple of this: token -1, and gate 0
 };
 
 enum Product { UP, DOWN, DOWN_BACKWARD, UP_BACKWARD, DOWN_WEIGHTS, UP_WEIGHTS, PRODUCTS };
 struct Methods {
     Method of[PRODUCTS]; // CUBLAS_LOOP unless set
+    Residence residence; // for wgmma
 };
 
-static Methods choose_methods(size_t R, size_t E, size_t C, size_t H) {
+static Methods choose_methods(bool wgmma, size_t R, size_t E, size_t C, size_t H) {
+    auto choose = [&](GemmForm form, size_t m, size_t n, size_t k, bool epilogue_loads = false) {
+        return wgmma ? choose_wgmma(form, m, n, k, E, epilogue_loads) : choose_tiles(m, n, k, E, epilogue_loads);
+    };
     size_t rows = ceil_div(R, E);
-    return {{choose_tiles(rows, 2 * H, C, E), choose_tiles(rows, C, H, E), choose_tiles(rows, H, C, E, true),
-             choose_tiles(rows, C, 2 * H, E), choose_tiles(C, H, rows, E), choose_tiles(2 * H, C, rows, E)}};
+    return {{choose(A_BT, rows, 2 * H, C), choose(A_BT, rows, C, H), choose(A_B, rows, H, C, true),
+             choose(A_B, rows, C, 2 * H), choose(AT_B, C, H, rows), choose(AT_B, 2 * H, C, rows)},
+            {gpu.card.sms - gpu.comm_sms}};
 }
 
 struct Experts {
@@ -498,20 +505,27 @@ struct PutInRows {
 
 // Under --gemm cublas the host has to know the offsets, and waits for them.
 static void sort_rows(Rows rows, int *scratch, const int *ids, const float *gates, size_t N, size_t K) {
-    sort_by_key(PutInRows{rows, gates, (int)K}, rows.offsets, scratch, {ids, nullptr, (int)(N * K)}, rows.experts);
+    const size_t padded = rows.unit > 1 ? padded_rows(rows.count, rows.experts, rows.unit) : 0;
+    set_bytes(rows.token, -1, padded), zero(rows.gate, padded);
+    sort_by_key(PutInRows{rows, gates, (int)K}, rows.offsets, scratch, {ids, nullptr, (int)(N * K)}, rows.experts,
+                rows.unit);
     if (!rows.host_offsets) return;
     copy(rows.host_offsets, rows.offsets, rows.experts + 1);
     host_wait(gpu.compute);
 }
 
-template <GemmForm FORM, class Epilogue = NoEpilogue>
+template <GemmForm FORM, Gather GATHER = NO_GATHER, class Epilogue = NoEpilogue>
 static void grouped_gemm(const Experts &e, Product product, Gemm g, Epilogue epilogue = {}) {
     const int one_group[] = {0, (int)e.rows.count};
     const Method method = e.methods.of[product];
     g.groups = e.rows.offsets ? (int)e.rows.experts : 1;
     g.offsets = method != CUBLAS_LOOP ? e.rows.offsets : e.rows.offsets ? e.rows.host_offsets : one_group;
-    if (method == CUBLAS_LOOP) looped_gemm<FORM>(g, epilogue, e.copies);
-    else tiled_gemm<FORM>(method, g, epilogue);
+    if (GATHER != NO_GATHER) (GATHER == GATHER_A ? g.a_rows : g.b_rows) = e.rows.token;
+    if (!e.rows.count) return;
+    if (method == CUBLAS_LOOP) return looped_gemm<FORM>(g, epilogue, e.copies);
+    if (method < TOGETHER) mma_gemm<FORM>(method, g, epilogue);
+    else wgmma_gemm<FORM, GATHER>(method, e.methods.residence, g, epilogue);
+    timing.flops += 2. * g.m * g.n * g.k;
 }
 
 // The epilogue of h. Gating a, not y, means that backward has no need of y.
@@ -527,8 +541,8 @@ struct SwigluForward {
 };
 
 static void experts_up(const Experts &e, const bf16 *x) {
-    grouped_gemm<A_BT>(e, UP, {e.h, x, e.up, (int)e.rows.count, 2 * e.H, e.C, e.rows.token},
-                       SwigluForward{e.a, e.rows.gate, e.H});
+    grouped_gemm<A_BT, GATHER_A>(e, UP, {e.h, x, e.up, (int)e.rows.count, 2 * e.H, e.C},
+                                 SwigluForward{e.a, e.rows.gate, e.H});
 }
 
 static void experts_down(bf16 *y, const Experts &e) {
@@ -563,8 +577,8 @@ struct SwigluBackward {
 
 // This leaves a, dh and dgate for all that follows.
 static void experts_down_backward(const bf16 *dout, const Experts &e) {
-    grouped_gemm<A_B>(e, DOWN_BACKWARD, {e.a, dout, e.down, (int)e.rows.count, e.H, e.C, e.rows.token},
-                      SwigluBackward{e.a, e.dh, e.dgate, e.h, e.rows.gate, e.H});
+    grouped_gemm<A_B, GATHER_A>(e, DOWN_BACKWARD, {e.a, dout, e.down, (int)e.rows.count, e.H, e.C},
+                                SwigluBackward{e.a, e.dh, e.dgate, e.h, e.rows.gate, e.H});
 }
 
 static void experts_up_backward(bf16 *dx, const Experts &e) {
@@ -572,11 +586,11 @@ static void experts_up_backward(bf16 *dx, const Experts &e) {
 }
 
 static void experts_down_weights(float *ddown, const bf16 *dout, const Experts &e) {
-    grouped_gemm<AT_B>(e, DOWN_WEIGHTS, {ddown, dout, e.a, e.C, e.H, (int)e.rows.count, e.rows.token});
+    grouped_gemm<AT_B, GATHER_A>(e, DOWN_WEIGHTS, {ddown, dout, e.a, e.C, e.H, (int)e.rows.count});
 }
 
 static void experts_up_weights(float *dup, const bf16 *x, const Experts &e) {
-    grouped_gemm<AT_B>(e, UP_WEIGHTS, {dup, e.dh, x, 2 * e.H, e.C, (int)e.rows.count, nullptr, e.rows.token});
+    grouped_gemm<AT_B, GATHER_B>(e, UP_WEIGHTS, {dup, e.dh, x, 2 * e.H, e.C, (int)e.rows.count});
 }
 
 // dx (R, C) is each row's part of its token's gradient.

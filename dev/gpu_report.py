@@ -40,6 +40,7 @@ class Sizes:
     fits: list[tuple[int, int]]  # layers and micro-batch, to try in turn
     steps: int
     comm_sms: list[int]
+    peer: str  # where PyTorch runs
 
 
 FULL = Sizes(
@@ -55,6 +56,7 @@ FULL = Sizes(
     [(12, 12), (6, 12), (4, 6), (2, 4), (2, 2), (1, 1)],
     5,
     [4, 16, 32],
+    "cuda",
 )
 TOY = Sizes(
     "cuda_short",
@@ -65,6 +67,7 @@ TOY = Sizes(
     [(1, 1)],
     2,
     [2],
+    "cpu",
 )
 
 
@@ -96,6 +99,7 @@ class Report:
         self.runs = 0
         self.layers, self.micro_batch = sizes.fits[0]
         self.speeds: dict[str, float] = {}
+        self.hopper = False
         tokens = random.Random(1).choices(range(int(sizes.common.split("--vocab")[1].split()[0])), k=1 << 20)
         header = struct.pack("<3i", 20240520, 1, len(tokens)).ljust(1024, b"\0")
         (folder / "tokens.bin").write_bytes(header + struct.pack(f"<{len(tokens)}H", *tokens))
@@ -172,29 +176,41 @@ class Report:
                 yield quoted(f"$ {command}\n{self.run(*command.split())}")
         banner = self.run(self.programs / "train_moe", *PROBE)
         yield quoted("\n".join(line for line in banner.splitlines() if line.startswith(("device", "checked"))))
+        self.hopper = "--gemm wgmma" in banner
         if "(simulated)" in banner:
             yield "**This is the simulator, and none of the times below means anything.**\n"
 
-    def tests(self) -> Iterator[str]:
+    def tests(self, *settings: str) -> Iterator[str]:
         try:
-            yield quoted(self.run(self.programs / "test_moe", self.sizes.tests))
+            yield quoted(self.run("env", *settings, self.programs / "test_moe", self.sizes.tests))
         except OutOfTime as stop:  # the ones with several GPUs are slow to start
             if "\nFAIL " in str(stop) or "\nok   cuda_short" not in str(stop):
                 raise
             yield quoted(str(stop))
 
-    def expert_products(self) -> Iterator[str]:
+    def timings(self, *command: object) -> list[dict[str, Any]]:
+        """The lines of JSON that it printed, also before a failure."""
+        try:
+            output = self.run(*command)
+        except PartFailed as failure:
+            self.notes.append(quoted(output := str(failure)))
+        return [json.loads(line) for line in output.splitlines() if line.startswith('{"load"') and line.endswith("]}")]
+
+    def expert_products(self, kernel: str = "mma") -> Iterator[str]:
         yield "TFLOP/s of each product with its epilogue, in its median launch. The trainer's choice is bold."
-        yield "Collapsed means that every token has the same experts. cuBLAS's time includes gathering the rows.\n"
-        for tokens, dim, width, experts, k in self.sizes.layers:
+        yield "Collapsed means that every token has the same experts."
+        if kernel == "mma":
+            yield "cuBLAS takes an expert at a time, and its time includes gathering the rows.\n"
+        else:
+            yield "Even loads have equal FLOPs in equal groups, with no gather and no epilogue.\n"
+        for layer in self.sizes.layers:
+            tokens, dim, width, experts, k = layer
             yield f"### {tokens} tokens of {dim}, top-{k} of {experts} experts of {width}\n"
-            try:
-                output = self.run(self.bench, tokens, dim, width, experts, k, self.sizes.repeats)
-            except PartFailed as failure:
-                self.notes.append(quoted(str(failure)))
-                continue
+            lines = self.timings(self.bench, kernel, *layer, self.sizes.repeats)
+            if kernel == "wgmma" and importlib.util.find_spec("torch"):
+                peer = [sys.executable, Path(__file__).parent / "torch_grouped_mm.py", "--device", self.sizes.peer]
+                lines += self.timings(*peer, *layer, self.sizes.repeats)
             unit, rows = tokens * k * dim * width / 1e9, []
-            lines = [json.loads(line) for line in output.splitlines()]
             for line in lines:
                 pairs = zip(PRODUCTS.values(), line["products"], strict=True)
                 cells = [("**{:.0f}**" if p["chosen"] else "{:.0f}").format(unit * n / p["ms"]) for n, p in pairs]
@@ -240,6 +256,17 @@ class Report:
                 output = self.train(*self.shape(model), "--profile")[0]
                 yield f"### Operations of {model}\n\n{quoted(output[output.index('operation ') :])}"
 
+    def on_hopper(self, part: Callable[[], Iterator[str]]) -> Callable[[], Iterator[str]]:
+        return lambda: part() if self.hopper else iter(["Left out, since it needs a Hopper card and a build for it.\n"])
+
+    def wgmma_steps(self) -> Iterator[str]:
+        def cells(model: str) -> list[str]:
+            return self.speed(self.train(*self.shape(model), "--gemm", "wgmma")[1])
+
+        yield "The same models as above, with `--gemm wgmma`.\n"
+        rows = (self.row([model], functools.partial(cells, model)) for model in self.sizes.models if model != "dense")
+        yield from table(["Model", "ms", "Tokens/s", "TFLOP/s", "MFU", "`max_load`"], rows)
+
     def pytorch(self) -> Iterator[str]:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
             yield "Left out, since it needs PyTorch and transformers.\n"
@@ -248,7 +275,7 @@ class Report:
         def cells(model: str) -> list[str]:
             # Its logits are whole and in fp32, so it gets a smaller micro-batch.
             flags = [*self.shape(model), "--micro-batch", str(max(self.micro_batch // 3, 1))]
-            flags += ["--device", "cpu" if self.sizes is TOY else "cuda", "--steps", "3"]
+            flags += ["--device", self.sizes.peer, "--steps", "3"]
             peer = json.loads(
                 self.run(sys.executable, Path(__file__).parent / "torch_peer.py", *flags).splitlines()[-1]
             )
@@ -288,7 +315,7 @@ def main() -> None:
     parser.add_argument("--programs", type=Path, default=Path(), help="the folder of train_moe and test_moe")
     parser.add_argument("--bench", type=Path, default=Path("build/bench_experts"))
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--seconds", type=float, default=400, help="for all parts together")
+    parser.add_argument("--seconds", type=float, default=480, help="for all parts together")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, for the simulator")
     a = parser.parse_args()
 
@@ -298,12 +325,16 @@ def main() -> None:
         print("# train_moe's GPU report\n", file=out)
         # Each part must end by its share of the time, and leaves what it does not need to the next.
         for title, part, until in (
-            ("Machine", report.machine, 0.08),
-            ("Tests", report.tests, 0.3),
-            ("The experts' products", report.expert_products, 0.4),
-            ("Whole steps", report.whole_steps, 0.66),
-            ("Several GPUs", report.several_gpus, 0.88),
-            ("PyTorch", report.pytorch, 1),
+            ("Machine", report.machine, 0.06),
+            ("Tests", report.tests, 0.22),
+            ("The experts' products", report.expert_products, 0.3),
+            ("Whole steps", report.whole_steps, 0.5),
+            ("Several GPUs", report.several_gpus, 0.66),
+            ("PyTorch", report.pytorch, 0.76),
+            # Last, since a kernel that has never met a card is the likeliest to leave one in a bad state.
+            ("wgmma: the experts' products", report.on_hopper(lambda: report.expert_products("wgmma")), 0.87),
+            ("wgmma: whole steps", report.on_hopper(report.wgmma_steps), 0.93),
+            ("wgmma: tests", report.on_hopper(lambda: report.tests("CUDA_GEMM=wgmma")), 1),
         ):
             print(f"{title}...", flush=True)
             print(f"## {title}\n", file=out)

@@ -1,16 +1,18 @@
 #!/bin/sh
-# test_all.sh TEST_MOE: every CUDA test, with each family in each layout, for each PTX of the build and several seeds.
+# test_all.sh TEST_MOE: every CUDA test, with each family in each layout, for each PTX of the build and for the
+# wgmma kernel, at several seeds.
 # ARCHS and SEEDS name others. Seeds 0 to 2 let each of two streams get ahead of the other; later ones are random.
 passed=0 failed=0
-for arch in ${ARCHS:-80 90}; do
+for target in ${ARCHS:-80 90 90:wgmma}; do
+    arch=${target%%:*}
     for seed in ${SEEDS:-0 1 2}; do
-        if log=$(CUDA_CROSS=1 GPUSIM_ARCH=$arch GPUSIM_SEED=$seed "$(dirname "$0")/gpusim/run" "$1" cuda 2>&1); then
+        if log=$(CUDA_CROSS=1 CUDA_GEMM=${target#*:} GPUSIM_ARCH=$arch GPUSIM_SEED=$seed "$(dirname "$0")/gpusim/run" "$1" cuda 2>&1); then
             passed=$((passed + 1))
         else
             failed=$((failed + 1))
             echo "$log" | grep -v '^ok '
         fi
-        echo "sm_$arch, seed $seed: $(echo "$log" | tail -n 1)"
+        echo "sm_$target, seed $seed: $(echo "$log" | tail -n 1)"
     done
 done
 echo "$passed passed, $failed failed"

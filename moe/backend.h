@@ -2,7 +2,11 @@
 #pragma once
 #include "layout.h"
 
-typedef enum { GEMM_AUTO, GEMM_MMA, GEMM_CUBLAS } GemmChoice; // for a GPU's experts
+typedef enum { GEMM_AUTO, GEMM_MMA, GEMM_CUBLAS, GEMM_WGMMA } GemmChoice; // for a GPU's experts
+
+static inline const char *gemm_name(GemmChoice gemm) {
+    return gemm == GEMM_CUBLAS ? "cublas" : gemm == GEMM_WGMMA ? "wgmma" : "mma";
+}
 
 // All that decides a model's memory and objective.
 typedef struct Plan {

@@ -3,6 +3,7 @@
 #include "gpu_check.h"
 #include "profile.h"
 #include "sizing.h"
+#include <pthread.h>
 
 // Dense bf16 TFLOP/s with fp32 sums, from NVIDIA's data sheets. The first name that a card's has as whole words counts.
 static double gpu_peak_tflops(const char *name) {
@@ -30,7 +31,16 @@ static double gpu_peak_tflops(const char *name) {
     return NAN;
 }
 
-static void die_with(const char *message) { die("%s", message); }
+static const char *_Atomic instead_of_wgmma; // while that kernel is on trial, the --gemm that has passed
+
+// A message has its cause, and after a semicolon the remedy.
+static void die_with(const char *message) {
+    const char *instead = instead_of_wgmma;
+    if (instead)
+        die("the wgmma kernel failed the check at start: %.*s; please report this, and use --gemm %s",
+            (int)strcspn(message, ";"), message, instead);
+    die("%s", message);
+}
 
 static void check_one_rank_a_gpu(const Run *run) {
     for (size_t other = 0; other < world.rank; other++)
@@ -65,6 +75,12 @@ static Text take_gpu(Run *run) {
         run->card =
             cuda->open((Host){die_with, broadcast, watch, profile_charge, &world.waited, &world.sent, time_limit()});
         if (*run->card.problem) return text("%s", run->card.problem);
+        if (o->gemm == GEMM_WGMMA && o->model.experts && !run->card.wgmma)
+            die(run->card.arch == 90
+                    ? "--gemm wgmma needs a build for sm_90a, and this has none for %s (sm_%zu); make again with "
+                      "CUDA_ARCHS=90, or use --gemm mma"
+                    : "--gemm wgmma needs a Hopper card, such as an H100, and %s is sm_%zu; use --gemm mma",
+                run->card.name, run->card.arch);
     }
     plan_for(run, DEVICE_CUDA, &cuda->backend, memory);
     if (!o->dry_run)
@@ -101,25 +117,54 @@ static size_t comm_sms(const Run *run) {
     return sms;
 }
 
+static void leave_at_once(void) { _exit(1); }
+
+// A thread of its own, since any CUDA call may block behind a kernel that never ends. So may CUDA's handler for exit.
+static void *watch_wgmma(void *seconds) {
+    for (size_t ticks = 0; instead_of_wgmma; ticks++) { // a suspended job is not a stalled one
+        usleep(10000);
+        if ((double)ticks / 100 > *(double *)seconds) atexit(leave_at_once), die_with("it has stalled for ten seconds");
+    }
+    return NULL;
+}
+
+// The plan's kernel has passed, in `seconds`, so whatever goes wrong now is the wgmma kernel's doing.
+static void check_wgmma(Run *run, const Backend *cpu, double seconds) {
+    pthread_t watcher;
+    double limit = seconds + 10;
+    barrier();
+    instead_of_wgmma = gemm_name(run->plan.gemm);
+    run->plan.gemm = GEMM_WGMMA;
+    if (pthread_create(&watcher, NULL, watch_wgmma, &limit)) die("cannot start a thread; raise `ulimit -u`");
+    Text wrong = check_gpu(run->device.backend, cpu, &run->plan);
+    if (*wrong.s) die_with(wrong.s);
+    instead_of_wgmma = NULL;
+    pthread_join(watcher, NULL);
+    run->why_cublas = text("%s", "");
+}
+
 // Connects the ranks, and lets no run start on wrong numbers.
 static void start_gpu(Run *run, const Backend *cpu) {
     Plan *plan = &run->plan;
     const Backend *gpu = run->device.backend;
+    bool wgmma = plan->gemm == GEMM_WGMMA && plan->config.experts;
     profile.by_device = true;
     barrier(); // any rank may still refuse the run, or be slow to read its data
     if (world.ranks > 1) cuda_model()->connect(plan->layout, comm_sms(run));
 
     double start = now();
+    if (wgmma) plan->gemm = GEMM_MMA;
     Text wrong = check_gpu(gpu, cpu, plan);
     if (on_any_rank(*wrong.s) && plan->config.experts && plan->gemm != GEMM_CUBLAS) {
         run->why_cublas = *wrong.s ? wrong : text("another rank's numbers are off");
         plan->gemm = GEMM_CUBLAS;
-        run->memory = gpu->measure(plan);
         wrong = check_gpu(gpu, cpu, plan);
     }
     if (*wrong.s)
         die("on %s the CUDA model disagrees with the CPU's: %s. If you changed train_moe.c or train_moe.cu, change the "
             "other to match; if not, please report this, and use --device cpu",
             run->card.name, wrong.s);
+    if (wgmma) check_wgmma(run, cpu, now() - start);
+    run->memory = gpu->measure(plan);
     run->check_seconds = now() - start;
 }

@@ -11,6 +11,7 @@ typedef struct {
     size_t arch, sms; // 90 for compute capability 9.0
     size_t shared;    // bytes of shared memory that a block may have
     size_t memory, free;
+    bool wgmma;        // once it is open: it is a Hopper card, and this build has the code for one
     char problem[512]; // why it cannot be used, with the remedy; or ""
 } Card;
 

@@ -41,7 +41,7 @@ static void print_cpu(const Run *run) {
 static void print_gpu(const Run *run) {
     const Card *card = &run->card;
     printf("device      cuda: %s, sm_%zu, bf16", card->name, card->arch);
-    if (run->plan.config.experts) printf(", experts by %s", run->plan.gemm == GEMM_CUBLAS ? "cublas" : "mma");
+    if (run->plan.config.experts) printf(", experts by %s", gemm_name(run->plan.gemm));
     if (isnan(run->log.peak)) puts("; for MFU, give --peak-tflops");
     else printf(", peak %.0f TFLOP/s%s\n", run->options.peak_tflops, world.ranks > 1 ? " a rank" : "");
     if (world.ranks > 1)
@@ -53,6 +53,9 @@ static void print_gpu(const Run *run) {
                "report "
                "that %s\n",
                run->why_cublas.s);
+    if (card->wgmma && run->plan.config.experts && run->plan.gemm == GEMM_AUTO)
+        puts("note        --gemm wgmma uses this card's faster tensor-core instructions, but has so far only been "
+             "simulated");
     if (world.ranks == 1 && card->visible > 1 && !given(&run->options, &run->options.gpus))
         printf("note        this uses one GPU; --gpus %zu uses all\n", card->visible);
 }

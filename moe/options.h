@@ -92,7 +92,7 @@ static const Option option_table[] = {
     {"gpus",           COUNT,  AT(gpus),                 "auto",  "GPUs of this machine to start ranks on, or with --dry-run, all ranks; auto is those running", 1, 1 << 16, .once = true},
     {"ep",             COUNT,  AT(ep),                   "1",     "ranks in each group that shares out the experts", 1, 1 << 14},
     {"comm-sms",       COUNT,  AT(comm_sms),             "8",     "most SMs of a GPU that NCCL may take; rounded down to a power of two", 1, 1024},
-    {"gemm",           CHOICE, AT(gemm),                 "auto",  "a GPU's kernel for the experts; auto is mma", .choices = "auto|mma|cublas"},
+    {"gemm",           CHOICE, AT(gemm),                 "auto",  "a GPU's kernel for the experts; auto is mma, and wgmma needs Hopper", .choices = "auto|mma|cublas|wgmma"},
     {"recompute",      SWITCH, AT(recompute),            "false", "redo each layer's forward pass in backward, to save memory"},
     {"peak-tflops",    REAL,   AT(peak_tflops),          "auto",  "a rank's speed, of which MFU is a fraction; auto measures a CPU and looks up a GPU", 1e-6, 1e6, .once = true},
     {"Output"},

@@ -18,8 +18,9 @@ static void plan_memory(Run *run, size_t available) {
                    .gemm = o->gemm,
                    .profile = o->profile};
     plan->sharding = shard_tensors(&plan->tensors, o->model.layers, plan->layout);
-    // Slots are counted in ints, and a rank may be sent all the tokens of its group.
-    size_t share = plan->step_batch, most = INT32_MAX / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
+    // Rows are counted in ints, with up to 2^16 of padding, and a rank may be sent all the tokens of its group.
+    size_t share = plan->step_batch,
+           most = (INT32_MAX - (1 << 16)) / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
     if (!most || (o->micro_batch != AUTO && min_size(o->micro_batch, share) > most))
         die("--micro-batch x --seq-len x --top-k x --ep is over 2^31; lower --micro-batch or --seq-len");
     // Left to us, the batch is halved until it takes half the memory, which leaves room for others and for the data.

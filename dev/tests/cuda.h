@@ -8,10 +8,14 @@
 #define BF16 0x1p-8
 #define FP32 2e-5
 
+// CUDA_GEMM=wgmma makes the tests use that kernel for the experts.
+static bool testing_wgmma(void) { return equal(environment("CUDA_GEMM", ""), "wgmma"); }
+
 static Card open_card(void) {
     cuda_model()->find(0);
     Card card = cuda_model()->open((Host){die_with, broadcast, watch, profile_charge, &world.waited, &world.sent, 600});
     if (*card.problem) fail("%s", card.problem);
+    if (testing_wgmma() && !card.wgmma) fail("CUDA_GEMM=wgmma needs a Hopper card, and a build for it");
     return card;
 }
 
@@ -216,8 +220,12 @@ TEST(cuda_router_ties_and_extremes) {
     }
 }
 
-// Expert e gets loads[e] rows, and three slots are for another rank. Every method must give the first tiles' bits.
-static void check_card_experts(const size_t *loads, size_t E, size_t C, size_t H, size_t far, int first_method) {
+// With few blocks, each goes through many tiles and round its ring.
+static const CardMethod mma_methods[] = {{0}, {1}, {2}, {3}},
+                        wgmma_methods[] = {{4, 1}, {4, 2, 3}, {4, 132}, {5, 1}, {5, 3, 3}, {5, 2, 4}, {5, 132, 7}};
+
+// Expert e gets loads[e] rows, and three slots are for another rank. A kernel gives the same bits with any tiles.
+static void check_card_experts(const size_t *loads, size_t E, size_t C, size_t H, size_t far, size_t shared) {
     size_t K = 2, R = 0, up = 2 * H * C, down = C * H;
     for (size_t e = 0; e < E; e++) R += loads[e];
     size_t N = R ? (R + 4) / K : 0;
@@ -252,12 +260,14 @@ static void check_card_experts(const size_t *loads, size_t E, size_t C, size_t H
     experts_backward_weights(want.dup, want.ddown, want.dout, want.x, &e);
 
     CardExperts before = {0};
-    for (int method = first_method; method < 4; method++) {
-        if (method == 3 && cuda_model()->find(0).shared < 144 << 10) break; // this card has no room for large tiles
+    for (size_t which = 0; which < (testing_wgmma() ? LENGTH(wgmma_methods) : LENGTH(mma_methods)); which++) {
+        CardMethod how = (testing_wgmma() ? wgmma_methods : mma_methods)[which];
+        if (how.method == 3 && shared < 144 << 10) break; // this card has no room for large tiles
+        if (far && which != 2) continue;
         CardExperts got = want;
         got.out = nans(N * C), got.dx = nans(N * C), got.dgates = nans(N * K);
         got.dup = copy_of(old_dup, E * up), got.ddown = copy_of(old_ddown, E * down);
-        card_experts(got, method, far / C, N, &c);
+        card_experts(got, how, far / C, N, &c);
         check_like("out", got.out, want.out, N * C, 4 * BF16); // h, a, y and the sum
         check_like("dx", got.dx, want.dx, N * C, 5 * BF16);    // h, g, dh, y and the sum
         check_like("dgates", got.dgates, want.dgates, N * K, 2 * BF16);
@@ -265,36 +275,36 @@ static void check_card_experts(const size_t *loads, size_t E, size_t C, size_t H
             check_like("dup", got.dup + i * up, want.dup + i * up, up, loads[i] ? 3 * BF16 : 0);
             check_like("ddown", got.ddown + i * down, want.ddown + i * down, down, loads[i] ? 3 * BF16 : 0);
         }
-        CHECK(method < 2 || !before.dx ||
-              (same_bits(got.dx, before.dx, N * C) && same_bits(got.dup, before.dup, E * up)));
-        if (method) before = got;
+        CHECK(!before.dx || (same_bits(got.dx, before.dx, N * C) && same_bits(got.dup, before.dup, E * up)));
+        if (how.method) before = got;
     }
 }
 
 TEST(cuda_experts) {
-    size_t many[512] = {[0] = 2, [31] = 1, [32] = 65, [511] = 3};
-    open_card();
-    check_card_experts((size_t[]){0, 0}, 2, 8, 8, 0, 0);
-    check_card_experts((size_t[]){1}, 1, 8, 8, 0, 0);
-    check_card_experts((size_t[]){0, 1, 129, 0, 63, 0}, 6, 192, 40, 0, 0);
-    check_card_experts((size_t[]){128, 64, 270}, 3, 264, 136, 0, 0);
-    check_card_experts((size_t[]){5, 20}, 2, 40, 264, 0, 0);
-    check_card_experts(many, LENGTH(many), 8, 8, 0, 0);
+    size_t many[512] = {[0] = 2, [31] = 1, [32] = 65, [511] = 3}, shared = open_card().shared;
+    check_card_experts((size_t[]){0, 0}, 2, 8, 8, 0, shared);
+    check_card_experts((size_t[]){1}, 1, 8, 8, 0, shared);
+    check_card_experts((size_t[]){0, 1, 129, 0, 63, 0}, 6, 192, 40, 0, shared);
+    check_card_experts((size_t[]){128, 64, 270}, 3, 264, 136, 0, shared);
+    check_card_experts((size_t[]){5, 20}, 2, 40, 264, 0, shared);
+    check_card_experts(many, LENGTH(many), 8, 8, 0, shared);
 }
 
 TEST(cuda_rows_past_two_billion_elements) {
     Card card = open_card();
     if (card.free < 5000000000) puts("    skipped, for want of 5 GB");
-    else check_card_experts((size_t[]){3, 9}, 2, 64, 8, (size_t)1 << 31, card.shared < 144 << 10 ? 2 : 3);
+    else check_card_experts((size_t[]){3, 9}, 2, 64, 8, (size_t)1 << 31, card.shared);
 }
 
 // The shapes are H100-sized layers, and the default model's.
 TEST(cuda_tile_choice) {
-    enum { SMALL_TILES = 2, MEDIUM_TILES = 4, LARGE_TILES = 8 };
+    enum { SMALL_TILES = 2, MEDIUM_TILES = 4, LARGE_TILES = 8, TOGETHER = 16, IN_TURNS = 32 };
     unsigned largest = open_card().shared < 144 << 10 ? MEDIUM_TILES : LARGE_TILES;
-    CHECK(card_tile_shapes(24576 * 2, 32, 1536, 1024) == (largest | MEDIUM_TILES));
-    CHECK(card_tile_shapes(24576, 128, 768, 256) == MEDIUM_TILES);
-    CHECK(card_tile_shapes(64, 4, 128, 128) == SMALL_TILES);
+    CHECK(card_tile_shapes(false, 24576 * 2, 32, 1536, 1024) == (largest | MEDIUM_TILES));
+    CHECK(card_tile_shapes(false, 24576, 128, 768, 256) == MEDIUM_TILES);
+    CHECK(card_tile_shapes(false, 64, 4, 128, 128) == SMALL_TILES);
+    CHECK(card_tile_shapes(true, 24576 * 2, 32, 1536, 1024) == (TOGETHER | IN_TURNS));
+    CHECK(card_tile_shapes(true, 40960 * 8, 128, 768, 256) == IN_TURNS);
 }
 
 TEST(cuda_head) {

@@ -12,8 +12,7 @@ struct Buffers {
     template <class T> T *scratch(size_t count) {
         T *at;
         arena.take(at, FOR_SCRATCH, count);
-        if (count) CUDA(cudaMemsetAsync(at, 0xFF, count * sizeof(T), gpu.compute));
-        return at;
+        return set_bytes(at, 0xFF, count), at;
     }
 
     template <class T, class Host> T *in(const Host *values, size_t count) {
@@ -114,15 +113,19 @@ void card_router(CardRouter t, float aux_weight, float z_weight, size_t B, size_
 }
 
 static __global__ void add_kernel(int *x, int amount, size_t n) {
-    if (grid_thread() < n) x[grid_thread()] += amount;
+    if (grid_thread() < n && x[grid_thread()] >= 0) x[grid_thread()] += amount;
 }
 
-void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config *c) {
+void card_experts(CardExperts t, CardMethod how, size_t skip, size_t N, const Config *c) {
     Buffers b;
-    const size_t C = c->dim, H = c->expert_dim, E = c->experts, K = c->top_k, R = N * K;
-    Rows rows = {R, E, b.scratch<int>(offsets_size(E)), b.scratch<int>(R), b.scratch<float>(R), b.scratch<int>(R)};
-    b.arena.pin(rows.host_offsets, method == CUBLAS_LOOP ? E + 1 : 0);
-    sort_rows(rows, b.scratch<int>(sort_scratch(R)), b.in<int>(t.ids, R), b.in<float>(t.gates, R), N, K);
+    const size_t C = c->dim, H = c->expert_dim, E = c->experts, K = c->top_k, slots = N * K;
+    const size_t unit = how.method >= TOGETHER ? WGMMA_ROWS : 1, R = padded_rows(slots, E, unit);
+    Rows rows = {
+        slots,   E,   b.scratch<int>(offsets_size(E)), b.scratch<int>(R), b.scratch<float>(R), b.scratch<int>(slots),
+        nullptr, unit};
+    b.arena.pin(rows.host_offsets, how.method == CUBLAS_LOOP ? E + 1 : 0);
+    set_bytes(rows.token, 0x7F, R); // -1 would pass for padding
+    sort_rows(rows, b.scratch<int>(sort_scratch(slots)), b.in<int>(t.ids, slots), b.in<float>(t.gates, slots), N, K);
     if (rows.host_offsets) rows.count = rows.host_offsets[E];
 
     bf16 *x = b.scratch<bf16>((skip + 2 * N) * C), *dout = x + N * C, *y = b.scratch<bf16>(R * C);
@@ -138,7 +141,8 @@ void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config
                  b.scratch<bf16>(R * 2 * H),
                  b.scratch<float>(R * ceil_div(H, 32)),
                  b.scratch<bf16>(R * C)};
-    for (Method &m : e.methods.of) m = (Method)method;
+    for (Method &m : e.methods.of) m = (Method)how.method;
+    e.methods.residence = {how.blocks, how.stages};
 
     experts_up(e, x);
     experts_down(y, e);
@@ -146,7 +150,7 @@ void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config
     e.a = b.scratch<bf16>(R * H); // backward may not count on it
     experts_backward_input(y, dout, e);
     combine(b.out<bf16>(t.dx, N * C), sum_of_rows(y, rows, K), N, C);
-    experts_backward_gates(b.out<float>(t.dgates, R), e, R);
+    experts_backward_gates(b.out<float>(t.dgates, slots), e, slots);
     experts_backward_weights(b.out<float>(t.dup, E * 2 * H * C), b.out<float>(t.ddown, E * C * H), dout, x, e);
 }
 
@@ -168,8 +172,8 @@ void card_adamw(float *w, float *rounded, float *gradient, float *m, float *v, s
            b.out<float>(gradient, n), b.out<float>(m, n), b.out<float>(v, n), n, a);
 }
 
-unsigned card_tile_shapes(size_t R, size_t E, size_t C, size_t H) {
+unsigned card_tile_shapes(bool wgmma, size_t R, size_t E, size_t C, size_t H) {
     unsigned shapes = 0;
-    for (Method method : choose_methods(R, E, C, H).of) shapes |= 1u << method;
+    for (Method method : choose_methods(wgmma, R, E, C, H).of) shapes |= 1u << method;
     return shapes;
 }

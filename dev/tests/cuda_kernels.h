@@ -36,13 +36,18 @@ typedef struct {
 } CardRouter;
 void card_router(CardRouter t, float aux_weight, float z_weight, size_t B, size_t T, const Config *c);
 
-// `method` is cuBLAS or a tile shape, from 0 to 3. x and dout lie `skip` rows into their buffers.
+typedef struct {
+    int method;            // cuBLAS, the three tile shapes of mma, or the two of wgmma
+    size_t blocks, stages; // for those
+} CardMethod;
+
+// x and dout lie `skip` rows into their buffers.
 typedef struct {
     float *out, *dx, *dgates, *dup, *ddown;
     const float *x, *dout, *up, *down, *gates;
     const int *ids;
 } CardExperts;
-void card_experts(CardExperts t, int method, size_t skip, size_t N, const Config *c);
+void card_experts(CardExperts t, CardMethod how, size_t skip, size_t N, const Config *c);
 
 double card_head(float *dx, float *dw, const float *x, const float *w, const int *targets, float weight, size_t N,
                  size_t V, size_t C);
@@ -50,7 +55,7 @@ double card_head(float *dx, float *dw, const float *x, const float *w, const int
 void card_adamw(float *w, float *rounded, float *gradient, float *m, float *v, size_t n, AdamRates a);
 
 // The tile shapes of the experts' six products, as bits.
-unsigned card_tile_shapes(size_t R, size_t E, size_t C, size_t H);
+unsigned card_tile_shapes(bool wgmma, size_t R, size_t E, size_t C, size_t H);
 
 #ifdef __cplusplus
 }

@@ -118,7 +118,7 @@ static void check_case(const Case *c, const char *out) {
 
 // Runs the trainer, unless this machine has too few GPUs.
 static bool on_gpus(size_t ranks, const char *flags) {
-    Result r = shell(COMMAND("--device cuda --gpus %zu %s", ranks, flags));
+    Result r = shell(COMMAND("--device cuda --gpus %zu %s%s", ranks, flags, testing_wgmma() ? " --gemm wgmma" : ""));
     if (r.status == 1 && (strstr(r.err, "and this machine shows") || !cuda_model()->connect) && ranks > 1)
         return printf("    left out, for want of NCCL or %zu GPUs\n", ranks), false;
     if (r.status || *r.err || strstr(r.out, "grouped GEMM is wrong"))
@@ -217,6 +217,7 @@ TEST(cuda_step_that_is_not_finite) {
     int *tokens = random_rows(500, 66);
     tokens[CUDA_TOKENS + 5] = 66;
     put_shard("a.bin", tokens, 500, 2);
-    REFUSED("step 2 is not finite|run/step-000001", CUDA_RUN "--no-shuffle --device cuda --out run");
+    REFUSED("step 2 is not finite|run/step-000001", CUDA_RUN "--no-shuffle --device cuda --out run%s",
+            testing_wgmma() ? " --gemm wgmma" : "");
     CHECK(records("run", "loss").count == 1 && !*find_damage("run/latest", true).s);
 }

@@ -9,6 +9,7 @@ static struct {
     Card card;
     Host host;
     int index;
+    size_t comm_sms;              // that are left to NCCL
     cudaStream_t compute, comm;   // every kernel of ours, and every NCCL call
     cudaEvent_t handover, packed; // from one stream to the other: at once, and after a wait by the host
     cublasHandle_t blas;
@@ -103,6 +104,7 @@ static Card card_open(Host host) {
         return unusable("%s cannot be opened: %s; see in nvidia-smi what else is using it", gpu.card.name,
                         error ? cudaGetErrorString(error) : "cuBLAS cannot start");
 
+    gpu.card.wgmma = gpu.card.arch == 90 && attributes.ptxVersion == 90; // which the build makes sm_90a
     int lowest, highest; // NCCL's blocks must not queue behind ours, since other ranks wait for them
     CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
     CUDA(cudaStreamCreateWithPriority(&gpu.compute, cudaStreamNonBlocking, lowest));
@@ -139,9 +141,10 @@ template <class T> static void copy(T *to, const T *from, size_t count, cudaStre
     if (count) CUDA(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, stream));
 }
 
-template <class T> static void zero(T *at, size_t count) {
-    if (count) CUDA(cudaMemsetAsync(at, 0, count * sizeof(T), gpu.compute));
+template <class T> static void set_bytes(T *at, int byte, size_t count) {
+    if (count) CUDA(cudaMemsetAsync(at, byte, count * sizeof(T), gpu.compute));
 }
+template <class T> static void zero(T *at, size_t count) { set_bytes(at, 0, count); }
 
 // What `later` is given from now on follows what `earlier` has been given so far.
 static void follow(cudaStream_t later, cudaStream_t earlier) {

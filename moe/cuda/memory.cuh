@@ -34,6 +34,11 @@ static size_t tallies(const Config *c) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Allocating
 
+static size_t row_unit(const Model *m) { return m->plan->gemm == GEMM_WGMMA ? WGMMA_ROWS : 1; }
+static size_t room_for_rows(const Model *m) {
+    return padded_rows(m->capacity.rows, m->c->experts / m->plan->layout.ep, row_unit(m));
+}
+
 static void allocate_parameters(Model *m) {
     const Plan *plan = m->plan;
     Arena &arena = m->arena;
@@ -67,7 +72,7 @@ static void allocate_parameters(Model *m) {
 static void allocate_activations(Model *m) {
     const Config *c = m->c;
     const size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim, E = c->experts, K = c->top_k;
-    const size_t ep = m->plan->layout.ep, R = m->capacity.rows, S = ep > 1 ? N * m->capacity.fan_out : 0;
+    const size_t ep = m->plan->layout.ep, R = room_for_rows(m), S = ep > 1 ? N * m->capacity.fan_out : 0;
     const bool share = m->plan->recompute || !m->plan->train;
     auto keep = [&](auto *&at, size_t count) { m->arena.take(at, FOR_ACTIVATIONS, count); };
     for (size_t i = 0; i < c->layers; i++) {
@@ -84,7 +89,7 @@ static void allocate_activations(Model *m) {
             keep(l.mlp_h, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
         }
         if (share ? i == 0 && E : is_moe_layer(c, i)) {
-            l.rows.experts = E / ep, l.sent.experts = ep;
+            l.rows.experts = E / ep, l.rows.unit = row_unit(m), l.sent.experts = ep;
             keep(l.rows.offsets, offsets_size(E / ep)), keep(l.rows.of_slot, m->capacity.received * K);
             keep(l.rows.token, R), keep(l.rows.gate, R), keep(l.expert_h, R * 2 * c->expert_dim);
             keep(l.sent.offsets, offsets_size(ep)), keep(l.sent.token, S), keep(l.sent.of_slot, S);
@@ -102,7 +107,7 @@ static void allocate_activations(Model *m) {
 
 static void allocate_scratch(Model *m) {
     const Config *c = m->c;
-    const size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim, K = c->top_k, R = m->capacity.rows;
+    const size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim, K = c->top_k, R = room_for_rows(m);
     const size_t ep = m->plan->layout.ep, S = ep > 1 ? N * m->capacity.fan_out : 0,
                  G = ep > 1 ? m->capacity.received : 0;
     const size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c)), pitch = round_up(c->experts, 8);
@@ -157,8 +162,9 @@ static void *model_create(const Plan *plan) {
     const Plan *real = plan->stands_for ? plan->stands_for : plan;
     const Config *c = &real->config;
     if (c->experts && plan->gemm != GEMM_CUBLAS)
-        m->methods = choose_methods(real->micro_batch * real->seq_len * c->top_k, c->experts / real->layout.ep, c->dim,
-                                    c->expert_dim);
+        m->methods = choose_methods(plan->gemm == GEMM_WGMMA, real->micro_batch * real->seq_len * c->top_k,
+                                    c->experts / real->layout.ep, c->dim, c->expert_dim);
+    if (plan->stands_for) m->methods.residence.blocks = 3; // so that in the small check too, a block has several tiles
     std::vector<float> turns(plan->seq_len * m->c->head_dim);
     rope_table(turns.data(), plan->seq_len, m->c->head_dim, m->c->rope_theta);
     copy(m->turns, turns.data(), turns.size());

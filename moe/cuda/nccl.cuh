@@ -32,7 +32,7 @@ static void check_peers() {
 static void connect_ranks(Layout layout, size_t comm_sms) {
     ncclUniqueId id = {};
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.maxCTAs = (int)comm_sms;
+    config.maxCTAs = (int)(gpu.comm_sms = comm_sms);
     if (layout.rank == 0) NCCL(ncclGetUniqueId(&id));
     gpu.host.broadcast(&id, sizeof id);
     Watch watch("starting NCCL");

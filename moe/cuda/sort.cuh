@@ -45,7 +45,7 @@ static __global__ void count_keys_kernel(int *counts, Items items, int groups) {
 }
 
 // A thread for each key. A chunk's count becomes the number of such keys in the chunks before it.
-static __global__ void scan_counts_kernel(int *offsets, int *counts, size_t chunks, int groups) {
+static __global__ void scan_counts_kernel(int *offsets, int *counts, size_t chunks, int groups, int unit) {
     const int g = threadIdx.x, AHEAD = 16; // loads in flight
     int total = 0;
     for (size_t first = 0; g < groups && first < chunks; first += AHEAD) {
@@ -55,7 +55,7 @@ static __global__ void scan_counts_kernel(int *offsets, int *counts, size_t chun
             if (first + i < chunks) counts[(first + i) * groups + g] = total;
         }
     }
-    int through = total; // in this warp, up to and with this key
+    int through = (total + unit - 1) / unit * unit; // in this warp, up to and with this key
     for (int step = 1; step < WARP; step *= 2)
         if (int below = __shfl_up_sync(ALL_LANES, through, step); lane() >= step) through += below;
     int of_warp = across_warps(__shfl_sync(ALL_LANES, through, WARP - 1), 0);
@@ -82,10 +82,12 @@ static size_t offsets_size(size_t groups) { return 2 * groups + 1; }
 
 // After the offsets come the keys, from the commonest down.
 // Items with key g get places offsets[g] to offsets[g + 1], and put(item, place) is called on the device for each.
-template <class Put> static void sort_by_key(Put put, int *offsets, int *scratch, Items items, size_t groups) {
+// The offsets are multiples of `unit`, so a key's last places may stay empty.
+template <class Put>
+static void sort_by_key(Put put, int *offsets, int *scratch, Items items, size_t groups, size_t unit = 1) {
     size_t chunks = ceil_div(items.count, SORT_CHUNK);
     launch(count_keys_kernel, chunks, WARP, scratch, items, groups);
-    launch(scan_counts_kernel, 1, SORT_KEYS, offsets, scratch, chunks, groups);
+    launch(scan_counts_kernel, 1, SORT_KEYS, offsets, scratch, chunks, groups, unit);
     launch(place_items_kernel<Put>, chunks, WARP, put, offsets, scratch, items, groups);
 }
 

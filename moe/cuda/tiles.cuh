@@ -12,11 +12,11 @@ DEVICE void copy_async(uint32_t to, const void *from, bool there = true) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until all of the block's copies but the newest PENDING commits have landed.
-template <int PENDING> DEVICE void wait_for_copies() {
+// Until all of this thread's copies, or the block's, have landed but for the newest PENDING commits.
+template <int PENDING> DEVICE void wait_for_own_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-    __syncthreads();
 }
+template <int PENDING> DEVICE void wait_for_copies() { wait_for_own_copies<PENDING>(), __syncthreads(); }
 
 extern __shared__ __align__(128) char shared_memory[];
 DEVICE uint32_t shared_address(const void *at) { return (uint32_t)__cvta_generic_to_shared(at); }
@@ -87,12 +87,12 @@ template <int ROWS, int COLS> struct Tile {
 // Products
 
 // A warp's (ROWS, COLS) of fp32 sums. In every eighth row, a lane holds two adjacent columns out of every eight, so
-// that a row belongs to a quad of four lanes.
-template <int ROWS, int COLS> struct Sums {
+// that a row belongs to a quad of four lanes. Each 16 rows start APART rows after the last.
+template <int ROWS, int COLS, int APART = 16> struct Sums {
     static constexpr int I = ROWS / 8, J = COLS / 4; // a lane's rows and columns
     float at[I][J];
 
-    DEVICE int row(int i) { return i * 8 + lane() / 4; }
+    DEVICE int row(int i) { return i / 2 * APART + i % 2 * 8 + lane() / 4; }
     DEVICE int col(int j) { return j / 2 * 8 + lane() % 4 * 2 + j % 2; }
 
     // Calls f(i, j) for each of the lane's sums.

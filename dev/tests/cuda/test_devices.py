@@ -9,6 +9,7 @@ import sys
 import pytest
 from simulated import ROOT, SIMULATE, TINY, TRAINER, check_refused, json_lines, run, succeeded, train
 
+HOPPER = {"GPUSIM_ARCH": 90}
 UNUSABLE = [
     ("", {"GPUSIM_GPUS": 0}, ["no GPU is visible", "CUDA_VISIBLE_DEVICES"]),
     ("", {"GPUSIM_ARCH": 75}, ["sm_75", "sm_80 or later"]),
@@ -59,6 +60,15 @@ def test_banner_log_and_profile(tmp_path):
     assert step["mfu"] == pytest.approx(step["tflops"] / 6) and step["comm_ms"] > 0
 
 
+def test_wgmma_is_offered_on_hopper_alone(tmp_path):
+    out = succeeded(train("--no-save", tmp_path, **HOPPER))
+    assert "experts by mma" in out and "--gemm wgmma" in out
+    out = succeeded(train("--no-save --gemm wgmma", tmp_path, **HOPPER))
+    assert "experts by wgmma" in out and "--gemm wgmma" not in out
+    assert "wgmma" not in succeeded(train("--no-save", tmp_path))
+    check_refused(train("--gemm wgmma", tmp_path), "needs a Hopper card", "sm_80", "--gemm mma")
+
+
 def test_automatic_micro_batch_follows_the_device(tmp_path):
     flags = "--seq-len 512 --batch 64 --dry-run --device cuda"
     assert json.loads(succeeded(train(flags, tmp_path)))["micro_batch"] == 64
@@ -95,6 +105,7 @@ def test_build_without_nccl(tmp_path):
     assert "nccl" not in make(copy_of_the_project(tmp_path), "train_moe", "NCCL=0", ONLY_PTX)
     assert "device      cuda" in succeeded(train("", tmp_path, tmp_path / "train_moe"))
     check_refused(train("--gpus 2", tmp_path, tmp_path / "train_moe"), "need NCCL", "NCCL_HOME")
+    check_refused(train("--gemm wgmma", tmp_path, tmp_path / "train_moe", **HOPPER), "CUDA_ARCHS=90", "--gemm mma")
     assert "left out" in succeeded(run("./test_moe cuda_evaluation_and_sampling", tmp_path, CUDA_VISIBLE_DEVICES=0))
 
 
@@ -175,9 +186,12 @@ FAULTS = [
         '    if (fault("edit")) zero(m->s.dattended, 512);\n    Attention a = attention_of(l->',
     ),
     (
-        "moe/cuda/grouped_gemm.cuh",
-        "    if (!g.m || !g.k) return;",
-        '    if (!g.m || !g.k || (FORM == AT_B && fault("gemm"))) return;',
+        "train_moe.cu",
+        "    if (method < TOGETHER)",
+        """if (FORM == AT_B && (fault("gemm") || fault(method < TOGETHER ? "mma" : "wgmma"))) return;
+        if (method >= TOGETHER && fault("crash")) CUDA(cudaErrorUnknown);
+        while (method >= TOGETHER && fault("stall")) sched_yield();
+        if (method < TOGETHER)""",
     ),
 ]
 
@@ -189,8 +203,8 @@ def faulty(tmp_path_factory):
         source = (folder / name).read_text()
         assert source.count(old) == 1, old
         (folder / name).write_text(source.replace(old, new))
-    make(folder, "train_moe", ONLY_PTX)
-    succeeded(run("./test_moe cuda_short", folder))
+    make(folder, "train_moe", ONLY_PTX.replace("_80", "_90a"))
+    succeeded(run("./test_moe cuda_short", folder, **HOPPER))
     return folder
 
 
@@ -203,24 +217,44 @@ def faulty(tmp_path_factory):
     ],
 )
 def test_the_tests_catch(faulty, tmp_path, fault, test, tensor):
-    result = run(f"./test_moe {test}", faulty, FAULT=fault, LATE=1, TMPDIR=tmp_path)
+    result = run(f"./test_moe {test}", faulty, FAULT=fault, LATE=1, **HOPPER, TMPDIR=tmp_path)
     assert result.returncode == 1 and "exited with" not in result.stdout, result.stdout
     assert tensor in result.stdout or "grad_norm is" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize(("fault", "gpus"), [("balancing", 1), ("gate", 1), ("edit", 1), ("replica", 2), ("stale", 2)])
 def test_the_check_at_start_catches(faulty, tmp_path, fault, gpus):
-    result = train(f"--gpus {gpus}", tmp_path, faulty / "train_moe", FAULT=fault)
+    result = train(f"--gpus {gpus}", tmp_path, faulty / "train_moe", FAULT=fault, **HOPPER)
     check_refused(result, "disagrees with the CPU's", "train_moe.cu")
     assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_gemm_gives_way_to_cublas(faulty, tmp_path):
-    out = succeeded(train("--gpus 2 --ep 2 --out fallen", tmp_path, faulty / "train_moe", FAULT="gemm"))
+    out = succeeded(train("--gpus 2 --ep 2 --out fallen", tmp_path, faulty / "train_moe", FAULT="gemm", **HOPPER))
     assert "experts by cublas" in out and "grouped GEMM is wrong" in out and "gradient of expert_down" in out
-    succeeded(train("--gpus 2 --ep 2 --gemm cublas --out asked", tmp_path))
+    succeeded(train("--gpus 2 --ep 2 --gemm cublas --out asked", tmp_path, **HOPPER))
     fallen, asked = ((tmp_path / name / "latest/model.safetensors").read_bytes() for name in ("fallen", "asked"))
     assert fallen == asked
+
+
+@pytest.mark.parametrize(
+    ("fault", "gpus", "cause", "instead"),
+    [
+        ("wgmma", 2, "gradient of expert_down", "mma"),
+        ("gemm", 1, "gradient of expert_down", "cublas"),
+        ("crash", 1, "unknown error", "mma"),
+        ("stall", 1, "stalled for ten seconds", "mma"),
+    ],
+)
+def test_wgmma_that_fails_its_check_names_another_gemm(faulty, tmp_path, fault, gpus, cause, instead):
+    result = train(f"--gpus {gpus} --gemm wgmma", tmp_path, faulty / "train_moe", FAULT=fault, **HOPPER)
+    check_refused(result, "the wgmma kernel failed", cause, f"use --gemm {instead}")
+    assert result.stderr.count("--gemm") == 1 and not list(tmp_path.iterdir())
+
+
+def test_wgmma_runs_where_only_mma_is_wrong(faulty, tmp_path):
+    out = succeeded(train("--gemm wgmma", tmp_path, faulty / "train_moe", FAULT="mma", **HOPPER))
+    assert "experts by wgmma" in out and "cuBLAS" not in out
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -229,7 +263,7 @@ def test_a_wrong_gemm_gives_way_to_cublas(faulty, tmp_path):
 
 def test_gpu_report(tmp_path):
     command = [SIMULATE, "make", "gpu-report", f"REPORT_FLAGS=--toy --out {tmp_path}/report.md"]
-    subprocess.run(command, cwd=ROOT, env={**os.environ, "GPUSIM_GPUS": "2"}, check=True)
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "GPUSIM_GPUS": "2", "GPUSIM_ARCH": "90"}, check=True)
     report = (tmp_path / "report.md").read_text()
     rows = (
         "| collapsed | large |",
@@ -238,8 +272,13 @@ def test_gpu_report(tmp_path):
         "| 2 | 2 |",
         "| 1 | 8 |",
         "transformers 5",
+        "| collapsed | together, 3 stages |",
+        "| balanced | in turns, 7 stages |",
+        "| even | cuBLAS, batched |",
+        "| even | PyTorch's grouped_mm |",
     )
     assert all(row in report for row in (*rows, "This is the simulator", "1 passed", "No part failed")), report
+    assert "Left out" not in report
 
 
 def test_gpu_report_goes_on_past_failures(tmp_path):
