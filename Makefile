@@ -111,7 +111,6 @@ bench:
 	python3 dev/bench.py --programs $(GENERATED)/bench $(BENCH_FLAGS)
 
 gpu-report:
-
 	@test -n '$(CUDA_FLAGS)' || { echo "gpu-report needs the CUDA toolkit; put nvcc on PATH, or set CUDA_HOME"; exit 1; }
 	$(MAKE) -j4 $(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts
 	python3 dev/gpu_report.py --programs $(BIN) --bench $(GENERATED)/bench_experts $(REPORT_FLAGS)

@@ -220,13 +220,15 @@ typedef struct {
 static void load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
     size_t T = loader->T, sequences = stream_sequences(loader->stream, T);
     assert(sequences);
+    enum { PIECE = 128 };
     size_t bad = SIZE_MAX;
-#pragma omp parallel for reduction(min : bad) if (B > 1)
-    for (size_t b = 0; b < B; b++) {
-        size_t epoch = (position + b) / sequences, i = (position + b) % sequences;
-        if (loader->shuffle) i = permute(i, sequences, random_bits(random_key(loader->seed, "data"), epoch));
-        bad = min_size(bad, stream_copy(inputs + b * T, loader->stream, i * T, T, loader->vocab));
-        bad = min_size(bad, stream_copy(targets + b * T, loader->stream, i * T + 1, T, loader->vocab));
-    }
+#pragma omp parallel for collapse(2) reduction(min : bad)
+    for (size_t b = 0; b < B; b++)
+        for (size_t t = 0; t < T; t += PIECE) {
+            size_t epoch = (position + b) / sequences, i = (position + b) % sequences, count = min_size(PIECE, T - t);
+            if (loader->shuffle) i = permute(i, sequences, random_bits(random_key(loader->seed, "data"), epoch));
+            bad = min_size(bad, stream_copy(inputs + b * T + t, loader->stream, i * T + t, count, loader->vocab));
+            bad = min_size(bad, stream_copy(targets + b * T + t, loader->stream, i * T + t + 1, count, loader->vocab));
+        }
     refuse_token(loader->stream.corpus, bad, loader->vocab);
 }

@@ -274,59 +274,70 @@ static void attention_forward(float *out, float *lse, float *scratch, const floa
 
 // Backward rebuilds P from lse. With dP = dout v' and delta = dout . out, the scores' gradient is
 // dS = P * (dP - delta) / sqrt(D), and then dq = dS k, dk = dS' q and dv = P' dout.
-// This adds what comes of the keys from `key` on, which are the lanes, and the queries from `query` to `end`.
-static void attention_backward_tile(float *dqkv, float *scratch, const float *dout, const float *delta,
-                                    const float *lse, const float *qkv, size_t kv_head, size_t key, size_t query,
-                                    size_t end, size_t T, const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), share = c->heads / c->kv_heads;
-    size_t lanes = min_size(LANES, T - key), rows = end - query, k = key * W + Q + kv_head * D, v = k + kv_width(c);
+// For one head of one sequence, this adds what comes of the keys from `key` on, which are the lanes, and the queries
+// from `query` to `end`.
+typedef struct {
+    const float *q, *k, *v, *dout, *lse, *delta;
+    float *dq, *dkv; // dkv (T, dk then dv)
+} Head;
+
+static void attention_backward_tile(Head h, float *scratch, size_t key, size_t query, size_t end, size_t T,
+                                    const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), lanes = min_size(LANES, T - key), rows = end - query;
     float *keys = scratch, *values = keys + D * LANES, *p = values + D * LANES, *ds = p + SPAN * LANES;
     float scale = 1 / sqrtf((float)D);
-    to_lanes(keys, qkv + k, W, lanes, D);
-    to_lanes(values, qkv + v, W, lanes, D);
-    for (size_t h = kv_head * share; h < (kv_head + 1) * share; h++) {
-        size_t q = query * W + h * D, o = query * Q + h * D;
-        tile_products(p, qkv + q, W, keys, rows, D);
-        tile_products(ds, dout + o, Q, values, rows, D);
-        for (size_t j = query; j < min_size(end, key + LANES); j++) // hides the keys after a query
-            for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
-        for (size_t j = 0; j < rows; j++) {
-            float row_lse = lse[h * T + query + j], row_delta = delta[h * T + query + j];
-            for (size_t at = j * LANES; at < (j + 1) * LANES; at += VL) {
-                Vec e = vexp(vload(p + at) * scale - row_lse);
-                vstore(p + at, e);
-                vstore(ds + at, e * (vload(ds + at) - row_delta) * scale);
-            }
+    to_lanes(keys, h.k + key * W, W, lanes, D);
+    to_lanes(values, h.v + key * W, W, lanes, D);
+    tile_products(p, h.q + query * W, W, keys, rows, D);
+    tile_products(ds, h.dout + query * Q, Q, values, rows, D);
+    for (size_t j = query; j < min_size(end, key + LANES); j++) // hides the keys after a query
+        for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
+    for (size_t j = 0; j < rows; j++) {
+        float lse = h.lse[query + j], delta = h.delta[query + j];
+        for (size_t at = j * LANES; at < (j + 1) * LANES; at += VL) {
+            Vec e = vexp(vload(p + at) * scale - lse);
+            vstore(p + at, e);
+            vstore(ds + at, e * (vload(ds + at) - delta) * scale);
         }
-        add_to_lanes(dqkv + v, W, p, dout + o, Q, lanes, rows, D);
-        add_to_lanes(dqkv + k, W, ds, qkv + q, W, lanes, rows, D);
-        gemm_in_cache(dqkv + q, W, true, (Strided){ds, LANES, 1}, qkv + k, W, rows, D, lanes);
     }
+    add_to_lanes(h.dkv + key * 2 * D, 2 * D, ds, h.q + query * W, W, lanes, rows, D);
+    add_to_lanes(h.dkv + key * 2 * D + D, 2 * D, p, h.dout + query * Q, Q, lanes, rows, D);
+    gemm_in_cache(h.dq + query * W, W, true, (Strided){ds, LANES, 1}, h.k + key * W, W, rows, D, lanes);
 }
 
 // The causal triangle is taken a diagonal at a time. No two squares of a diagonal share a query or a key, so they run
-// side by side, and one pass gives all three gradients in a fixed order. Scratch: delta (B, heads, T).
-static void attention_backward(float *dqkv, float *delta, float *scratch, const float *dout, const float *out,
-                               const float *lse, const float *qkv, size_t B, size_t T, const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c), heads = c->heads;
+// side by side, and one pass gives all three gradients in a fixed order. Heads that share keys add up their parts last.
+// Scratch: delta (B, heads, T), dkv (B, heads, T, 2 D).
+static void attention_backward(float *dqkv, float *delta, float *dkv, float *scratch, const float *dout,
+                               const float *out, const float *lse, const float *qkv, size_t B, size_t T,
+                               const Config *c) {
+    size_t D = c->head_dim, Q = q_width(c), KV = kv_width(c), W = qkv_width(c), heads = c->heads, share = Q / KV;
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++) {
         memset(dqkv + n * W, 0, W * sizeof *dqkv);
+        memset(dkv + n * 2 * Q, 0, 2 * Q * sizeof *dkv);
         for (size_t h = 0; h < heads; h++)
             delta[(n / T * heads + h) * T + n % T] = dot(dout + n * Q + h * D, out + n * Q + h * D, D);
     }
     for (size_t gap = 0; gap < T; gap += SPAN) {
         size_t squares = ceil_div(T - gap, SPAN);
 #pragma omp parallel for schedule(dynamic)
-        for (size_t task = 0; task < B * c->kv_heads * squares; task++) {
-            size_t b = task / squares / c->kv_heads, kv_head = task / squares % c->kv_heads;
-            size_t first = task % squares * SPAN, end = min_size(first + gap + SPAN, T);
+        for (size_t task = 0; task < B * heads * squares; task++) {
+            size_t head = task / squares, b = head / heads, h = head % heads, first = task % squares * SPAN;
+            size_t q = b * T * W + h * D, k = b * T * W + Q + h / share * D;
+            Head one = {qkv + q,        qkv + k,          qkv + k + KV, dout + b * T * Q + h * D,
+                        lse + head * T, delta + head * T, dqkv + q,     dkv + head * T * 2 * D};
             for (size_t key = first; key < min_size(first + SPAN, T); key += LANES)
-                attention_backward_tile(dqkv + b * T * W, scratch + thread_index() * attention_scratch(D),
-                                        dout + b * T * Q, delta + b * heads * T, lse + b * heads * T, qkv + b * T * W,
-                                        kv_head, key, max_size(first + gap, key), end, T, c);
+                attention_backward_tile(one, scratch + thread_index() * attention_scratch(D), key,
+                                        max_size(first + gap, key), min_size(first + gap + SPAN, T), T, c);
         }
     }
+#pragma omp parallel for
+    for (size_t n = 0; n < B * T; n++)
+        for (size_t h = 0; h < heads; h++)
+            for (size_t i = 0; i < 2; i++)
+                add_to(dqkv + n * W + Q + i * KV + h / share * D, dkv + (((n / T * heads + h) * T + n % T) * 2 + i) * D,
+                       D);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -624,7 +635,7 @@ typedef struct {
     float *dx, *dnormed; // (N, C) the gradients of the residual stream, and of the latest norm's output
     struct {             // scratch: none of it outlives the half of a layer that writes it
         float *a, *dh, *y, *dgate, *dgates, *dlogits;
-        float *dattended, *dqkv, *delta, *tiles;
+        float *dattended, *dqkv, *delta, *dkv, *tiles;
         float *logits, *per_token, *chunk_dw, *squares;
         int *order;
         Parcels sent, received; // under --ep
@@ -829,7 +840,8 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     size_t N = B * T, C = c->dim;
     linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dx, l->attended, l->w.attn_out, N, C, q_width(c));
     lap("projections backward");
-    attention_backward(m->s.dqkv, m->s.delta, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B, T, c);
+    attention_backward(m->s.dqkv, m->s.delta, m->s.dkv, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B,
+                       T, c);
     lap_with("attention backward", 4 * N * T * q_width(c));
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->turns, N, T, c);
     lap("qk-norm, rope backward");

@@ -1,9 +1,10 @@
 """Times the CPU trainer and PyTorch in turn, on the same cores, and prints the tables of docs/speed.md.
 
-`make bench` builds and runs it, and passes BENCH_FLAGS on. Run nothing else meanwhile. On two cores it takes half an hour.
+`make bench` builds and runs it, and passes BENCH_FLAGS on. Run nothing else for the half hour that it takes.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -49,16 +50,24 @@ SHARD_TOKENS = 100_000_000
 
 @dataclass
 class Run:
-    steps_ms: list[float]
+    ms: float  # of its median step
     megabytes: float
-    start_s: float = 0  # until the first step began
-    mfu: float = 0
-    peak_tflops: float = 0
-    flops: float = 0  # of a step
+    start_s: float  # until the first step began
+    mfu: float
+    tflops: float
+
+
+@dataclass
+class Race:
+    """Against one of the peer's modes."""
+
+    ours: list[Run] = field(default_factory=list)
+    ms: list[float] = field(default_factory=list)
+    megabytes: float = 0
 
     @property
-    def ms(self) -> float:
-        return median(self.steps_ms)
+    def lead(self) -> float:
+        return median(ms / run.ms for ms, run in zip(self.ms, self.ours, strict=True))
 
 
 @dataclass
@@ -70,14 +79,19 @@ class Bench:
     about: dict[str, str] = field(default_factory=dict)
     rows: list[tuple[str, str, str]] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
-    raced: dict[str, tuple[Run, dict[str, Run]]] = field(default_factory=dict)
+    raced: dict[str, dict[str, Race]] = field(default_factory=dict)  # by shape and mode
     best_peak: float = 0
 
     def sized(self, shape: Shape) -> Shape:
         return shape | {name: TOY[name] for name in TOY if name in shape} if self.toy else shape
 
     def steps(self, shape: Shape) -> int:
-        return 20 if shape["dim"] < 512 and not self.toy else 3
+        """In a turn, which takes a few seconds."""
+        return 15 if shape["dim"] < 512 and not self.toy else 1
+
+    def mfu(self, runs: list[Run]) -> str:
+        strict = median(run.tflops for run in runs) / self.best_peak
+        return f"{median(run.mfu for run in runs):.1%} as logged, {strict:.1%} of the highest peak so far"
 
     def report(self, measure: str, target: str, measured: str) -> None:
         print(f"{measure}: {measured}", file=sys.stderr)
@@ -93,19 +107,26 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 # One run of either side
 
 
-def execute(command: list[str], threads: int = 0) -> tuple[list[tuple[float, str]], float]:
-    """Each line that it printed, with the seconds until then, and its peak resident megabytes."""
+@dataclass
+class Child:
+    process: subprocess.Popen[str]
+    megabytes: float = 0  # its peak resident size, once it has ended
+
+
+@contextlib.contextmanager
+def started(command: list[str], threads: int = 0) -> Iterator[Child]:
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment) as child:
-            assert child.stdout
-            lines = [(time.perf_counter() - start, line) for line in child.stdout]
-            _, status, usage = os.wait4(child.pid, 0)
+        pipe = subprocess.PIPE
+        child = Child(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=environment))
+        assert child.process.stdin
+        with contextlib.suppress(BrokenPipeError), child.process.stdin:
+            yield child
+        _, status, usage = os.wait4(child.process.pid, 0)
         errors.seek(0)
         if status:
             raise ChildProcessError(f"{' '.join(command)} failed:\n{errors.read()[-2000:]}")
-    return lines, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    child.megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def arguments(shape: Shape) -> list[str]:
@@ -113,61 +134,82 @@ def arguments(shape: Shape) -> list[str]:
 
 
 def shards(b: Bench, vocab: int, size: int) -> Path:
-    """Uniformly random tokens, as the peer has. Past its first megabyte a shard is a hole, which takes no disk."""
+    """Uniformly random tokens, as the peer has. After the first 10 MB they are holes, which take no disk."""
     folder = b.folder / f"{vocab}-{size}"
     if not folder.exists():
         folder.mkdir()
         for first in range(0, size // 2, SHARD_TOKENS):
-            count = min(SHARD_TOKENS, size // 2 - first)
-            ids = random.Random(first).choices(range(vocab), k=min(count, 500_000))
+            count, rng = min(SHARD_TOKENS, size // 2 - first), random.Random(size)
             with (folder / f"{first:012}.bin").open("wb") as shard:
-                shard.write(struct.pack(f"<3i1012x{len(ids)}H", 20240520, 1, count, *ids))
+                shard.write(struct.pack("<3i1012x", 20240520, 1, count))
+                for _ in range(0 if first else min(count, 5_000_000) // 50_000):
+                    shard.write(struct.pack("<50000H", *rng.choices(range(vocab), k=50_000)))
                 shard.truncate(1024 + 2 * count)
     return folder
 
 
-def ours(b: Bench, shape: Shape, threads: int = 0, steps: int = 0, data: int = 10**6) -> Run:
-    out = Path(tempfile.mkdtemp(dir=b.folder))
-    command = [str(b.programs / "train_moe"), *arguments(shape), f"--data={shards(b, shape['vocab'], data)}"]
-    command += [f"--steps={steps or b.steps(shape)}", f"--out={out}", "--device=cpu", "--eval-every=0", "--no-save"]
-    lines, megabytes = execute([*command, "--no-shuffle", "--sample-tokens=0"], threads)
+@dataclass
+class Entry:
+    shape: Shape
+    threads: int = 0
+    data: int = 10**6  # bytes
+
+
+def ours(b: Bench, entry: Entry) -> Run:
+    out, shape = Path(tempfile.mkdtemp(dir=b.folder)), entry.shape
+    command = [str(b.programs / "train_moe"), *arguments(shape), f"--data={shards(b, shape['vocab'], entry.data)}"]
+    command += [f"--steps={b.steps(shape)}", f"--out={out}", "--device=cpu", "--eval-every=0", "--no-save"]
+    start = time.perf_counter()
+    with started([*command, "--sample-tokens=0"], entry.threads) as child:
+        lines = [(time.perf_counter() - start, line) for line in child.process.stdout or []]
     log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
-    start = next(seconds for seconds, line in lines if line.startswith("step")) - log[0]["ms"] / 1e3
-    peak = log[0]["tflops"] / log[0]["mfu"]
-    if not threads:
-        b.best_peak = max(b.best_peak, peak)
-        b.about["ours"] = next(line.split(maxsplit=1)[1].strip() for _, line in lines if line.startswith("device"))
-    mfu = median(record["mfu"] for record in log)
-    return Run([record["ms"] for record in log], megabytes, start, mfu, peak, log[0]["tflops"] * log[0]["ms"] * 1e9)
+    start_s = next(seconds for seconds, line in lines if line.startswith("step")) - log[0]["ms"] / 1e3
+    if not entry.threads:
+        b.best_peak = max(b.best_peak, log[0]["tflops"] / log[0]["mfu"])
+        device = next(line for _, line in lines if line.startswith("device")).split(": ", 1)[1].split(", peak")[0]
+        b.about["ours"] = f"{device}, highest peak {1e3 * b.best_peak:.0f} GFLOP/s."
+    ms, mfu, tflops = (median(record[key] for record in log) for key in ("ms", "mfu", "tflops"))
+    return Run(ms, child.megabytes, start_s, mfu, tflops)
 
 
-def peer(b: Bench, shape: Shape, mode: str) -> Run:
+def race(b: Bench, shape: Shape, mode: str, closest: float) -> Race:
+    """The peer and we take turns. A mode that is clearly slower than the `closest` so far gets only two."""
     command = [sys.executable, str(Path(__file__).with_name("torch_peer.py")), *arguments(shape), "--device=cpu"]
-    command += [f"--steps={1 + b.steps(shape)}", f"--implementation={mode.removesuffix(', compiled')}"]
-    lines, megabytes = execute(command + ["--compile"] * mode.endswith("compiled"))
-    result = json.loads(lines[-1][1])
-    b.about["peer"] = result["versions"]
-    return Run(result["steps_ms"], megabytes)
+    command += [f"--steps={1 + b.steps(shape)}", f"--implementation={mode.removesuffix(', compiled')}", "--on-demand"]
+    result = Race()
+    with started(command + ["--compile"] * mode.endswith("compiled")) as peer:
+        assert peer.process.stdin and peer.process.stdout
+        while len(result.ms) < b.rounds and (len(result.ms) < 2 or result.lead < 1.15 * closest):
+            print(file=peer.process.stdin, flush=True)
+            line = next((line for line in peer.process.stdout if line.startswith("{")), None)
+            if not line:
+                break
+            turn = json.loads(line)
+            b.about["peer"] = f"{turn['versions']}, {turn['threads']} threads."
+            result.ms.append(turn["ms"])
+            result.ours.append(ours(b, Entry(shape)))
+    result.megabytes = peer.megabytes
+    return result
 
 
-def fastest(runs: dict[str, Run]) -> str:
-    return min(runs, key=lambda mode: runs[mode].ms)
+def fastest(races: dict[str, Race]) -> str:
+    return min(races, key=lambda mode: races[mode].lead)
 
 
-def race(b: Bench, shape: Shape, compiled: bool) -> tuple[Run, dict[str, Run]]:
-    """We run before each of the peer's modes. It compiles whichever way of running its experts was the faster."""
-    mine, theirs = [], dict[str, Run]()
-    for mode in ["eager"] + ["grouped_mm"] * bool(shape["experts"]) + ["compile"] * compiled:
-        mine.append(ours(b, shape))
-        name = f"{fastest(theirs)}, compiled" if mode == "compile" else mode
-        theirs[name] = peer(b, shape, name)
-    return Run([ms for run in mine for ms in run.steps_ms], max(run.megabytes for run in mine)), theirs
+def race_modes(b: Bench, shape: Shape) -> dict[str, Race]:
+    """The peer is compiled with whichever way of running its experts was the faster."""
+    races: dict[str, Race] = {}
+    modes = ["grouped_mm", "eager"] if shape["experts"] > 4 * shape.get("top-k", 0) else ["eager", "grouped_mm"]
+    for mode in modes[: 2 if shape["experts"] else 1] + ["compile"] * (not b.toy):
+        name = f"{fastest(races)}, compiled" if mode == "compile" else mode
+        races[name] = race(b, shape, name, races[fastest(races)].lead if races else float("inf"))
+    return races
 
 
-def in_turn(b: Bench, *contestants: tuple[Shape, int]) -> list[list[Run]]:
-    """Short runs of each (shape, threads), round after round, so that a change in the machine's mood reaches all."""
-    rounds = [[ours(b, shape, threads, b.steps(shape) - 1) for shape, threads in contestants] for _ in range(b.rounds)]
-    return [list(runs) for runs in zip(*rounds, strict=True)]
+def in_turn(b: Bench, *entries: Entry, rounds: int = 0) -> list[list[Run]]:
+    """Short runs of each, round after round, so that a change in the machine's speed reaches all."""
+    results = [[ours(b, entry) for entry in entries] for _ in range(rounds or b.rounds)]
+    return [list(runs) for runs in zip(*results, strict=True)]
 
 
 def ratio(above: Iterable[float], below: Iterable[float], digits: int = 2) -> str:
@@ -187,29 +229,25 @@ def times(runs: list[Run]) -> list[float]:
 def against_pytorch(b: Bench) -> None:
     details = []
     for name, shape in SHAPES.items():
-        mine, theirs = b.raced[name] = race(b, b.sized(shape), compiled=not b.toy)
-        best = theirs[fastest(theirs)]
-        b.report(
-            f"tokens/s over PyTorch: `{name}`",
-            "1.3" if name in ("dense", "coarse") else "1.8",
-            f"{best.ms / mine.ms:.2f}",
-        )
-        modes = "; ".join(f"{mode} {run.ms:,.0f}" for mode, run in theirs.items())
-        details.append([f"`{name}`", f"{mine.ms:,.0f}", modes, f"{mine.megabytes:,.0f}", f"{best.megabytes:,.0f}"])
-    mine, theirs = b.raced["fine"]
-    b.report("peak memory over PyTorch's on `fine`", "0.5", f"{mine.megabytes / theirs[fastest(theirs)].megabytes:.2f}")
-    b.tables.append(table(["Shape", "Our ms a step", "PyTorch's", "Our MB", "PyTorch's, at its fastest"], details))
+        races = b.raced[name] = race_modes(b, b.sized(shape))
+        best, target = races[fastest(races)], "1.3" if name in ("dense", "coarse") else "1.8"
+        b.report(f"tokens/s over PyTorch: `{name}`", target, ratio(best.ms, times(best.ours)))
+        modes = "; ".join(f"{mode} {each.lead:.2f}" for mode, each in races.items())
+        memory = best.ours[0].megabytes, min(each.megabytes for each in races.values())
+        details.append([f"`{name}`", f"{median(times(best.ours)):,.0f}", modes, *(f"{mb:,.0f}" for mb in memory)])
+        if name == "fine":
+            leanest = memory[0] / memory[1]
+    b.report("peak memory over PyTorch's on `fine`", "0.5", f"{leanest:.2f}")
+    b.tables.append(table(["Shape", "Our ms a step", "PyTorch's over ours", "Our MB", "PyTorch's least"], details))
 
 
 def between_shapes(b: Bench) -> None:
     dense, coarse, fine = (b.sized(SHAPES[name]) for name in ("dense", "coarse", "fine"))
-    d, c, f, two, one = in_turn(b, (dense, 0), (coarse, 0), (fine, 0), (coarse, 2), (coarse, 1))
-    strict = median(run.mfu * run.peak_tflops for run in c) / b.best_peak
-    b.report(
-        "MFU on `coarse`", "75%", f"{median(run.mfu for run in c):.1%} as logged; {strict:.1%} of the highest peak seen"
-    )
+    d, c, f = in_turn(b, Entry(dense), Entry(coarse), Entry(fine), rounds=2 * b.rounds - 1)
+    b.report("MFU on `coarse`", "75%", b.mfu(c))
     b.report("tokens/s, `coarse` over `dense`", "0.95", ratio(times(d), times(c)))
     b.report("tokens/s, `fine` over `coarse`", "0.90", ratio(times(c), times(f)))
+    one, two = in_turn(b, Entry(coarse, threads=1), Entry(coarse, threads=2))
     b.report("two threads over one, on `coarse`", "1.85", ratio(times(one), times(two)))
 
 
@@ -235,6 +273,8 @@ def read_load_pairs(paths: list[Path], top_k: int) -> list[tuple[Load, Load]]:
                     f"{path}: layer {number} of {len(loads)} has {sum(load)} rows in {len(load)} experts; every "
                     f"one of the {len(balanced)} in both files must have {rows} in {experts}."
                 )
+            if rows > 10**6:
+                sys.exit(f"{path}: a layer has {rows} rows; give those of one step, at most a million.")
             if not rows or rows % top_k or max(load) > rows // top_k:
                 sys.exit(f"{path}: layer {number} cannot come from {top_k} experts a token; give its --top-k.")
     return list(zip(balanced, collapsed, strict=True))
@@ -251,9 +291,11 @@ def generated_pairs(shape: Shape, count: int) -> list[tuple[Load, Load]]:
 
 
 def under_loads(b: Bench, files: list[tuple[Load, Load]], top_k: int) -> None:
-    cases = {f"`{name}`": (s := b.sized(SHAPES[name]), generated_pairs(s, 8 * b.rounds)) for name in ("coarse", "fine")}
+    cases = {}
+    for name in ("coarse", "fine", "sparse", "tiny"):
+        cases[f"`{name}`"] = (shape := b.sized(SHAPES[name])), generated_pairs(shape, 6 * b.rounds)
     if files:
-        cases["the files' loads"] = (b.sized(SHAPES["coarse"]) | {"top-k": top_k}, files * ((b.rounds + 1) // 2))
+        cases["the files' loads"] = (b.sized(SHAPES["coarse"]) | {"top-k": top_k}, files * ((b.rounds + 2) // 3))
     details = []
     for name, (shape, pairs) in cases.items():
         first, k = pairs[0][0], shape["top-k"]
@@ -267,52 +309,56 @@ def under_loads(b: Bench, files: list[tuple[Load, Load]], top_k: int) -> None:
             f"expert block's time, balanced over collapsed: {name}", "0.98 to 1.02", ratio(totals[::2], totals[1::2], 3)
         )
         gaps = {op: median(x[op] - y[op] for x, y in zip(laps[::2], laps[1::2], strict=True)) for op in laps[0]}
-        details.append([name, f"{median(totals[1::2]):.1f}", *(f"{gap:+.1f}" for gap in gaps.values())])
-    b.tables.append(table(["Loads", "Collapsed, ms", *(f"Balanced adds: {op}" for op in gaps)], details))
+        more = (
+            median(pair[1].count(0) - pair[0].count(0) for pair in pairs) * 12e-6 * shape["dim"] * shape["expert-dim"]
+        )
+        cells = [f"{sum(first) / len(first):.0f}", f"{more:.0f}", f"{median(totals[1::2]):.1f}"]
+        details.append([name, *cells, *(f"{gap:+.1f}" for gap in gaps.values())])
+    head = ["Loads", "Rows an expert", "More MB of weights in use", "Collapsed, ms"]
+    b.tables.append(table([*head, *(f"Balanced adds: {op}" for op in gaps)], details))
 
 
 def ten_times(b: Bench) -> None:
-    tiny = b.sized(SHAPES["tiny"])
-    sizes = ("batch", "layers")
-    base, *grown = in_turn(b, (tiny, 0), *((tiny | {size: 10 * tiny[size]}, 0) for size in sizes))
-    for size, runs in zip(sizes, grown, strict=True):
-        growth = f"time {ratio(times(runs), times(base), 1)}, memory {runs[0].megabytes / base[0].megabytes:.1f}"
-        b.report(f"ten times the {size} of `tiny`", f"{runs[0].flops / base[0].flops:.1f}, as the FLOPs", growth)
-
-    small, large, huge = (
-        [ours(b, tiny, data=size) for _ in range(b.rounds)] for size in (10**6, 10**7, 10**8 if b.toy else 10**10)
+    tiny, most = b.sized(SHAPES["tiny"]), 10**8 if b.toy else 10**10
+    larger = [Entry(tiny | {size: 10 * tiny[size]}) for size in ("batch", "layers")] + [Entry(tiny, data=10**7)]
+    base, *grown, huge = in_turn(b, Entry(tiny), *larger, Entry(tiny, data=most), rounds=(b.rounds + 1) // 2)
+    for size, runs in zip(("batch", "layers", "data"), grown, strict=True):
+        work = runs[0].tflops * runs[0].ms / (base[0].tflops * base[0].ms)
+        growth = f"time {ratio(times(runs), times(base))}, memory {runs[0].megabytes / base[0].megabytes:.2f}"
+        b.report(f"a step of `tiny` with ten times the {size}", f"{work:.1f}, as the FLOPs", growth)
+    small, large = (median(run.start_s for run in runs) for runs in (base, huge))
+    b.report(
+        "until the first step of `tiny`", "1 s", f"{small:.2f} s on 1 MB of shards, {large:.2f} s on {most / 1e9:g} GB"
     )
-    growth = f"time {ratio(times(large), times(small))}, memory {large[0].megabytes / small[0].megabytes:.2f}"
-    b.report("ten times the data, a step of `tiny`", "1", growth)
-    starts = [f"{median(run.start_s for run in runs):.2f} s" for runs in (small, huge)]
-    b.report("until the first step of `tiny`, on 1 MB and 10 GB of shards", "1 s", " and ".join(starts))
 
     one = b.sized(SHAPES["coarse"]) | {"batch": 1}
-    short, middle, long = (ours(b, one | {"seq-len": factor * one["seq-len"]}) for factor in (1, 5, 10))
-    slopes = [
-        (run.megabytes - short.megabytes) / (more * one["seq-len"]) * 1e3 for run, more in ((middle, 4), (long, 9))
-    ]
-    measured = f"MFU {long.mfu:.1%}; a further token takes {slopes[0]:.0f} kB at five times, {slopes[1]:.0f} kB at ten"
-    b.report("ten times the length of one sequence of `coarse`", "MFU 60%, linear memory", measured)
+    short, middle = (ours(b, Entry(one | {"seq-len": factor * one["seq-len"]})) for factor in (1, 5))
+    [long] = in_turn(b, Entry(one | {"seq-len": 10 * one["seq-len"]}))
+    five, ten = (
+        1e3 * (run.megabytes - short.megabytes) / (n * one["seq-len"]) for run, n in ((middle, 4), (long[0], 9))
+    )
+    b.report("MFU on one sequence of `coarse`, ten times as long", "60%", b.mfu(long))
+    b.report("memory for each further token of it", "constant", f"{five:.0f} kB at five times, {ten:.0f} kB at ten")
 
 
 def plot_experts(b: Bench, path: Path) -> None:
-    """The peer is compiled only if that has won a race."""
-    compiled = any(fastest(theirs).endswith("compiled") for _, theirs in b.raced.values())
+    """Our speeds are taken in turn, and the peer's are those over our lead in each race."""
     known = {SHAPES[name]["experts"]: b.raced[name] for name in ("dense", "coarse", "fine") if name in b.raced}
-    shapes = {experts: b.sized(split(experts) if experts else SHAPES["dense"]) for experts in (0, 8, 16, 28, 56, 112)}
-    races = [known.get(experts) or race(b, shape, compiled) for experts, shape in shapes.items()]
-    tokens = 1e3 * shapes[0]["batch"] * shapes[0]["seq-len"]
+    shapes = {experts: b.sized(split(experts) if experts else SHAPES["dense"]) for experts in (0, 8, 28, 56, 112)}
+    races = [known.get(experts) or race_modes(b, shape) for experts, shape in shapes.items()]
+    tokens = shapes[0]["batch"] * shapes[0]["seq-len"]
+    speeds = [1e3 * tokens / median(times(runs)) for runs in in_turn(b, *map(Entry, shapes.values()))]
 
     import matplotlib.pyplot as plt  # not before now, since a child's peak memory starts from its parent's
 
     plt.switch_backend("agg")
     figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
     labels = [f"{e}\ntop-{s['top-k']}, {s['expert-dim']} wide" if e else "dense" for e, s in shapes.items()]
-    axes.plot(labels, [tokens / mine.ms for mine, _ in races], "o-", label="train_moe")
-    axes.plot(labels, [tokens / theirs[fastest(theirs)].ms for _, theirs in races], "s-", label="PyTorch, at its best")
+    theirs = [speed / each[fastest(each)].lead for speed, each in zip(speeds, races, strict=True)]
+    axes.plot(labels, speeds, "o-", label="train_moe")
+    axes.plot(labels, theirs, "s-", label="PyTorch, in its fastest mode")
     axes.set(title="Training on the CPU, at equal active size", xlabel="experts", ylabel="tokens/s")
-    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    axes.set(xlim=(-0.4, len(labels) - 0.6), ylim=(0, 1.15 * max(speeds + theirs)))
     axes.tick_params(axis="x", labelsize=8)
     axes.legend(loc="lower left")
     figure.savefig(path, dpi=90)
@@ -330,11 +376,13 @@ def main() -> None:
         metavar=("BALANCED", "COLLAPSED"),
         help="files with a line for each layer: the rows of each expert",
     )
-    parser.add_argument("--top-k", type=int, choices=range(1, 257), metavar="K", default=2, help="of those files (2)")
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5, help="for each ratio (5)")
+    parser.add_argument("--top-k", type=int, metavar="K", default=2, help="of those files (2)")
+    parser.add_argument("--rounds", type=int, metavar="N", default=5, help="more give steadier ratios (5)")
     parser.add_argument("--plot", type=Path, default=Path("experts.png"), help="a .png, .svg or .pdf (experts.png)")
     parser.add_argument("--toy", action="store_true", help="toy sizes, which test this program and measure nothing")
     a = parser.parse_args()
+    if min(a.top_k, a.rounds) < 1 or (a.loads and "loads" not in a.only):
+        parser.error("--top-k and --rounds are at least 1, and --loads needs `loads` among --only")
     files = read_load_pairs(a.loads, a.top_k) if a.loads else []
     needed = ["torch", "transformers"] * bool({"pytorch", "plot"} & set(a.only)) + ["matplotlib"] * ("plot" in a.only)
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
@@ -344,17 +392,19 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         b = Bench(a.programs.resolve(), Path(folder), a.rounds, a.toy)
-        work = [against_pytorch, between_shapes, lambda b: under_loads(b, files, a.top_k), ten_times]
+        work: list[Callable[[Bench], None]] = [against_pytorch, between_shapes]
+        work += [lambda b: under_loads(b, files, a.top_k), ten_times, lambda b: plot_experts(b, a.plot)]
         try:
-            ours(b, b.sized(SHAPES["tiny"]))
-            for name, part in zip(parts, [*work, lambda b: plot_experts(b, a.plot)], strict=True):
+            ours(b, Entry(b.sized(SHAPES["tiny"])))
+            for name, part in zip(parts, work, strict=True):
                 if name in a.only:
                     part(b)
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(str(error))
         finally:  # what has been measured is worth having, even after a failure or Ctrl-C
-            summary = table(["Measure", "Target", "Measured"], b.rows)
-            print("", ". ".join(b.about.values()) + ".", summary, *b.tables, sep="\n\n")
+            if b.rows:
+                summary = table(["Measure", "Target", "Measured"], b.rows)
+                print(" ".join(b.about.values()), summary, *b.tables, sep="\n\n")
     if "plot" in a.only:
         print(f"\nThe plot is {a.plot}.")
 

@@ -3,7 +3,8 @@
 // prints a line of JSON for each load and method, with the median milliseconds of each product. KERNEL is one of
 //   mma     each of its tile shapes, and cuBLAS an expert at a time
 //   wgmma   each of its shapes and counts of stages, and cuBLAS's batched GEMM of equal FLOPs
-//   once    no timing: each product runs once, as the trainer runs it under --gemm wgmma, for dev/roofline.py
+//   once    no timing, for dev/roofline.py: each product runs once, with the tiles that --gemm wgmma chooses, on
+//           1 / REPEATS of the tokens and of the experts
 #include "../train_moe.cu" // NOLINT(bugprone-suspicious-include)
 
 #include <algorithm>
@@ -101,8 +102,9 @@ int main(int argc, char **argv) {
     const bool once = argc > 1 && equal(argv[1], "once"), wgmma = once || (argc > 1 && equal(argv[1], "wgmma"));
     if (std::count(sizes, sizes + 6, 0) || (!wgmma && !equal(argv[1], "mma")))
         die("usage: bench_experts mma|wgmma|once TOKENS DIM EXPERT_DIM EXPERTS TOP_K REPEATS");
-    const size_t N = sizes[0], C = sizes[1], H = sizes[2], E = sizes[3], K = sizes[4], slots = N * K;
-    const size_t unit = wgmma ? WGMMA_ROWS : 1, R = padded_rows(slots, E, unit), each = slots / E;
+    const size_t part = once ? sizes[5] : 1;
+    const size_t N = sizes[0] / part, C = sizes[1], H = sizes[2], E = sizes[3] / part, K = sizes[4], slots = N * K;
+    const size_t unit = wgmma ? WGMMA_ROWS : 1, R = padded_rows(slots, E, unit), each = slots / max_size(E, 1);
     if (C % 8 || H % 8 || K > E || !each || E > MAX_GPU_EXPERTS || R > INT32_MAX)
         die("the GPU kernels do not take this shape");
     Host host = {};
@@ -140,7 +142,7 @@ int main(int argc, char **argv) {
                            [&] { batched(AT_B, ddown, y, e.a, C, H, each, E); },
                            [&] { batched(AT_B, dup, e.dh, y, 2 * H, C, each, E); }};
 
-    const Methods chosen = e.methods = choose_methods(wgmma, slots, E, C, H);
+    const Methods chosen = e.methods = choose_methods(wgmma, slots * part, E * part, C, H);
     for (const char *load : {"balanced", "collapsed"}) {
         copy(ids, choices(N, K, equal(load, "balanced") ? E : K).data(), slots);
         sort_rows(e.rows, scratch, ids, gates, N, K);

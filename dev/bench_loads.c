@@ -35,12 +35,17 @@ int main(int argc, char **argv) {
             die("usage: bench_loads TOKENS DIM EXPERT_DIM EXPERTS TOP_K < loads");
     size_t N = sizes[0], C = sizes[1], H = sizes[2], E = sizes[3], K = sizes[4], R = N * K;
     Config config = {.dim = C, .expert_dim = H, .experts = E, .top_k = K};
-    Layer l = {.w = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
-               .dw = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
-               .expert_h = noise(R * 2 * H),
-               .rows = {0, E, noise(E + 1), noise(R), noise(R), noise(R)}};
+    Layer l = {
+        .w = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
+        .dw = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
+        .expert_h = noise(R * 2 * H),
+        .rows = {.experts = E, .offsets = noise(E + 1), .token = noise(R), .gate = noise(R), .of_slot = noise(R)}};
     Model m = {.c = &config,
-               .s = {noise(R * H), noise(R * 2 * H), noise(R * C), noise(R * ceil_div(H, GEMM_COLUMNS)), noise(R)}};
+               .s = {.a = noise(R * H),
+                     .dh = noise(R * 2 * H),
+                     .y = noise(R * C),
+                     .dgate = noise(R * ceil_div(H, GEMM_COLUMNS)),
+                     .dgates = noise(R)}};
     Parcels in = {noise(N * C), noise(R), noise(R)};
     float *out = noise(N * C), *dout = noise(N * C);
 

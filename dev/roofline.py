@@ -23,22 +23,23 @@ def least_bytes(tokens: int, dim: int, width: int, experts: int, k: int) -> list
     return [x + 2 * w + 3 * a, a + w + y, x + w + 5 * a, 2 * a + 2 * w + y, x + a + 4 * w, x + 2 * a + 8 * w]
 
 
-def rows(bench: Path, layer: tuple[int, int, int, int, int]) -> Iterator[list[str]]:
+def rows(bench: Path, layer: tuple[int, int, int, int, int], part: int) -> Iterator[list[str]]:
     with tempfile.NamedTemporaryFile("r") as stats:
         environment = os.environ | {"GPUSIM_ARCH": "90", "GPUSIM_STATS": stats.name}
-        subprocess.run([ROOT / "dev/gpusim/run", bench, "once", *map(str, layer), "1"], env=environment, check=True)
+        subprocess.run([ROOT / "dev/gpusim/run", bench, "once", *map(str, (*layer, part))], env=environment, check=True)
         kernels = [kernel for kernel in json.load(stats)["kernels"] if "wgmma_gemm_kernel" in kernel["name"]]
     tokens, dim, width, _, k = layer
     unit, total = tokens * k * dim * width, 0.0
     for (name, share), kernel, least in zip(PRODUCTS.items(), kernels, least_bytes(*layer), strict=True):
-        computing, moving = kernel["tensor_flops"] / PEAK_FLOPS, least / PEAK_BYTES
+        flops, moved = part * kernel["tensor_flops"], part * kernel["sector_bytes"]
+        computing, moving = flops / PEAK_FLOPS, least / PEAK_BYTES
         total += (seconds := max(computing, moving))
         yield [
             name,
             "together" if "WgmmaShape<256" in kernel["name"] else "in turns",
-            f"{kernel['sector_bytes'] / 1e6:,.0f}",
+            f"{moved / 1e6:,.0f}",
             f"{least / 1e6:,.0f}",
-            f"{share * unit / kernel['tensor_flops']:.1%}",
+            f"{share * unit / flops:.1%}",
             f"{share * unit / seconds / 1e12:.0f}, {'tensor cores' if computing > moving else 'memory'}",
         ]
     yield ["all six", "", "", "", "", f"{sum(PRODUCTS.values()) * unit / total / 1e12:.0f}"]
@@ -48,11 +49,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", type=Path, default=ROOT / "build/bench_experts")
     parser.add_argument("--toy", action="store_true", help="a tiny size, to test this program")
+    parser.add_argument(
+        "--part", type=int, choices=[1, 2, 4, 8], default=4, help="simulate 1 / PART of the experts (4)"
+    )
     a = parser.parse_args()
     head = ["Product", "Consumers", "MB to and from SMs", "Least MB of memory", "Tile occupancy", "Bound, TFLOP/s"]
     for layer in (TOY if a.toy else FULL).layers:
         print("{} tokens of {}, top-{k} of {experts} experts of {}:\n".format(*layer[:3], experts=layer[3], k=layer[4]))
-        print(*table(head, rows(a.bench.resolve(), layer)), sep="\n", flush=True)
+        print(*table(head, rows(a.bench.resolve(), layer, 1 if a.toy else a.part)), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ A step is everything: forward, backward, clipping and fused AdamW, on fp32 weigh
 import argparse
 import json
 import statistics
+import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,11 +40,11 @@ def build_model(a: argparse.Namespace) -> Any:
     return torch.compile(model) if a.compile else model
 
 
-def time_steps(a: argparse.Namespace) -> list[float]:
+def time_steps(a: argparse.Namespace) -> Iterator[float]:
+    """Milliseconds, step after step."""
     model = build_model(a)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    seconds = []
-    for _ in range(a.steps):
+    while True:
         start = time.perf_counter()
         batch = torch.randint(a.vocab, (a.batch, a.seq_len), device=a.device)
         for tokens in torch.split(batch, a.micro_batch or a.batch):
@@ -54,8 +56,7 @@ def time_steps(a: argparse.Namespace) -> list[float]:
         optimizer.zero_grad()
         if a.device == "cuda":
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+        yield 1e3 * (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -65,14 +66,18 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--implementation", choices=["eager", "grouped_mm"], default="grouped_mm", help="of experts")
     parser.add_argument("--compile", action="store_true", help="run the model under torch.compile")
+    parser.add_argument(
+        "--on-demand", action="store_true", help="take the steps after the first for each line of input"
+    )
     a = parser.parse_args()
     torch.manual_seed(1)
-    steps = [1e3 * seconds for seconds in time_steps(a)[1:]]
-    ms = statistics.median(steps)
+    steps = time_steps(a)
+    next(steps)
     versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-    print(
-        json.dumps({"ms": ms, "steps_ms": steps, "tokens_per_s": 1e3 * a.batch * a.seq_len / ms, "versions": versions})
-    )
+    for _ in sys.stdin if a.on_demand else [""]:
+        ms = statistics.median(next(steps) for _ in range(a.steps - 1))
+        result = {"ms": ms, "tokens_per_s": 1e3 * a.batch * a.seq_len / ms, "versions": versions}
+        print(json.dumps(result | {"threads": torch.get_num_threads()}), flush=True)
 
 
 if __name__ == "__main__":

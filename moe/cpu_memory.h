@@ -115,6 +115,7 @@ static void allocate_scratch(Model *m) {
     m->s.dattended = scratch(m, N * q_width(c));
     m->s.dqkv = scratch(m, N * qkv_width(c));
     m->s.delta = scratch(m, N * c->heads);
+    m->s.dkv = scratch(m, N * 2 * q_width(c));
     m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(C, qkv_width(c)));
     m->s.order = scratch(m, N);
 }

@@ -146,7 +146,7 @@ TEST(cuda_attention) {
         float *out = nans(N * Q), *dqkv = nans(N * W), *lse = nans(N * c.heads), *delta = nans(N * c.heads);
         float *tiles = nans(thread_count() * attention_scratch(c.head_dim));
         attention_forward(out, lse, tiles, qkv, B, T, &c);
-        attention_backward(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
+        attention_backward(dqkv, delta, nans(N * 2 * q_width(&c)), tiles, dout, out, lse, qkv, B, T, &c);
         for (size_t n = 0; n < N; n++) check_like("out", got + n * Q, out + n * Q, Q, 2 * BF16); // P, and out
         check_like("dqkv", got_dqkv, dqkv, N * W, 3 * BF16);                                     // out, dS, and dqkv
     }

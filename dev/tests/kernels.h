@@ -237,7 +237,7 @@ TEST(attention) {
               *tiles = nans(thread_count() * attention_scratch(c.head_dim));
         for (size_t i = 0; i < N * W; i++) qkv[i] *= 2; // sharp enough that a later tile often has the top score
         attention_forward(out, lse, tiles, qkv, B, T, &c);
-        attention_backward(dqkv, delta, tiles, dout, out, lse, qkv, B, T, &c);
+        attention_backward(dqkv, delta, nans(N * 2 * q_width(&c)), tiles, dout, out, lse, qkv, B, T, &c);
         double *want = zeros(N * Q), *dwant = zeros(N * W);
         slow_attention(want, dwant, dout, qkv, B, T, &c);
         check_close(text("out, T = %zu", T).s, out, want, N * Q, 5e-6);

@@ -198,7 +198,7 @@ def test_bench(tmp_path):
     result = bench(tmp_path, loads)
     assert result.returncode == 0, result.stderr
     measures = [line.split(" | ")[0] for line in result.stdout.splitlines() if line.count(" | ") == 2][2:]
-    assert len(measures) == 12 and all(f"\n{name} |" in (ROOT / "docs/speed.md").read_text() for name in measures)
+    assert len(measures) == 15 and all(f"\n{name} |" in (ROOT / "docs/speed.md").read_text() for name in measures)
 
     for text, cause in (("10 0 0 10\n", "layer 1 of 1"), ("11 0 0 9\n" * 2, "--top-k"), ("a b\n", "Cannot read")):
         (tmp_path / "collapsed").write_text(text)

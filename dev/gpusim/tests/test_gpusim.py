@@ -3,7 +3,6 @@
 import json
 import os
 import re
-
 import subprocess
 from pathlib import Path
 
@@ -134,7 +133,7 @@ def test_counts_of_a_tuned_gemm(tmp_path):
 
 
 def hopper_forms(path):
-    names = rb"\b(?:wgmma|mbarrier|cp\.async\.(?:bulk|mbarrier)|fence\.(?:proxy|mbarrier_init)|setmaxnreg|elect|stmatrix|mapa)"
+    names = rb"(?:wgmma|mbarrier|cp\.async\.(?:bulk|mbarrier)|fence|setmaxnreg|elect|stmatrix|mapa)"
     return set(re.findall(rb"(?<=\s)(?:" + names + rb"\.[\w.:]+|prefetch\.tensormap)(?=[\s;])", path.read_bytes()))
 
 

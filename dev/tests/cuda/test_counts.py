@@ -2,7 +2,6 @@
 
 import re
 import sys
-
 from collections import Counter
 from pathlib import Path
 
