@@ -99,7 +99,6 @@ class Report:
         self.runs = 0
         self.layers, self.micro_batch = sizes.fits[0]
         self.speeds: dict[str, float] = {}
-        self.hopper = False
         tokens = random.Random(1).choices(range(int(sizes.common.split("--vocab")[1].split()[0])), k=1 << 20)
         header = struct.pack("<3i", 20240520, 1, len(tokens)).ljust(1024, b"\0")
         (folder / "tokens.bin").write_bytes(header + struct.pack(f"<{len(tokens)}H", *tokens))
@@ -176,7 +175,6 @@ class Report:
                 yield quoted(f"$ {command}\n{self.run(*command.split())}")
         banner = self.run(self.programs / "train_moe", *PROBE)
         yield quoted("\n".join(line for line in banner.splitlines() if line.startswith(("device", "checked"))))
-        self.hopper = "--gemm wgmma" in banner
         if "(simulated)" in banner:
             yield "**This is the simulator, and none of the times below means anything.**\n"
 
@@ -256,8 +254,11 @@ class Report:
                 output = self.train(*self.shape(model), "--profile")[0]
                 yield f"### Operations of {model}\n\n{quoted(output[output.index('operation ') :])}"
 
-    def on_hopper(self, part: Callable[[], Iterator[str]]) -> Callable[[], Iterator[str]]:
-        return lambda: part() if self.hopper else iter(["Left out, since it needs a Hopper card and a build for it.\n"])
+    def on_hopper(self, part: Callable[..., Iterator[str]], *arguments: str) -> Iterator[str]:
+        if ", sm_90," in self.run(self.programs / "train_moe", *PROBE):
+            yield from part(*arguments)
+        else:
+            yield "Left out, since it needs a Hopper card.\n"
 
     def wgmma_steps(self) -> Iterator[str]:
         def cells(model: str) -> list[str]:
@@ -332,9 +333,9 @@ def main() -> None:
             ("Several GPUs", report.several_gpus, 0.66),
             ("PyTorch", report.pytorch, 0.76),
             # Last, since a kernel that has never met a card is the likeliest to leave one in a bad state.
-            ("wgmma: the experts' products", report.on_hopper(lambda: report.expert_products("wgmma")), 0.87),
-            ("wgmma: whole steps", report.on_hopper(report.wgmma_steps), 0.93),
-            ("wgmma: tests", report.on_hopper(lambda: report.tests("CUDA_GEMM=wgmma")), 1),
+            ("wgmma: the experts' products", lambda: report.on_hopper(report.expert_products, "wgmma"), 0.87),
+            ("wgmma: whole steps", lambda: report.on_hopper(report.wgmma_steps), 0.93),
+            ("wgmma: tests", lambda: report.on_hopper(report.tests, "CUDA_GEMM=wgmma"), 1),
         ):
             print(f"{title}...", flush=True)
             print(f"## {title}\n", file=out)

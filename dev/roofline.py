@@ -37,8 +37,8 @@ def rows(bench: Path, layer: tuple[int, int, int, int, int], part: int) -> Itera
         yield [
             name,
             "together" if "WgmmaShape<256" in kernel["name"] else "in turns",
-            f"{moved / 1e6:,.0f}",
-            f"{least / 1e6:,.0f}",
+            f"{moved / 1e9:.1f}",
+            f"{least / 1e9:.2f}",
             f"{share * unit / flops:.1%}",
             f"{share * unit / seconds / 1e12:.0f}, {'tensor cores' if computing > moving else 'memory'}",
         ]
@@ -53,7 +53,7 @@ def main() -> None:
         "--part", type=int, choices=[1, 2, 4, 8], default=4, help="simulate 1 / PART of the experts (4)"
     )
     a = parser.parse_args()
-    head = ["Product", "Consumers", "MB to and from SMs", "Least MB of memory", "Tile occupancy", "Bound, TFLOP/s"]
+    head = ["Product", "Consumers", "GB to and from SMs", "Least GB of memory", "Tile occupancy", "Bound, TFLOP/s"]
     for layer in (TOY if a.toy else FULL).layers:
         print("{} tokens of {}, top-{k} of {experts} experts of {}:\n".format(*layer[:3], experts=layer[3], k=layer[4]))
         print(*table(head, rows(a.bench.resolve(), layer, 1 if a.toy else a.part)), sep="\n", flush=True)

@@ -244,6 +244,7 @@ static void run_block(Block *b, Grid *grid, size_t number) {
         if (!moved) usleep(1000);
     }
     finish_boxes(b);
+    for (size_t first = 0; first + 4 <= b->warp_count; first += 4) check_paths(b->warps + first);
 }
 
 static void *run_blocks(void *shared_grid) {

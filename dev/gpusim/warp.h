@@ -128,7 +128,9 @@ struct Warp {
     uint32_t store_groups[WARP], store_agent[WARP];
     ProxyFence *proxy_fences;
     size_t proxy_fence_count, registers;
-    Sum *sums; // by row
+    Sum *sums;                    // by row
+    uint64_t path;                // a digest of the warpgroup instructions that it has run,
+    const Instruction *last_step; // and the latest
     uint32_t product_fences, product_groups, products_done;
 };
 

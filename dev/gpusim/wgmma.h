@@ -5,9 +5,20 @@
 #pragma once
 #include "together.h"
 
-static void need_warpgroup(const Warp *w, Mask lanes) {
+// The four warps must run the same ones of these instructions, with the same descriptors. Each keeps a digest of them.
+static void need_warpgroup(Warp *w, Mask lanes) {
     need_whole_warp(w, lanes);
     if ((w->index | 3) >= w->block->warp_count) fault(w, 0, "this needs a whole warpgroup of 128 threads");
+    w->path = random_bits(w->path, pc_of(w)), w->last_step = w->in;
+}
+
+static void check_paths(Warp *four) {
+    for (Warp *w = four; w < four + 4; w++) {
+        if (w->path == four->path) continue;
+        if (!w->last_step) w = four;
+        w->in = w->last_step;
+        fault(w, 0, "the warps of this warpgroup have taken different paths, or had different descriptors");
+    }
 }
 
 static size_t tensor_core_agent(const Warp *w) { return MAX_WARPS + w->index / 4; }
@@ -48,6 +59,7 @@ static void read_operand(float x[16][MAX_N], Warp *w, const uint64_t *descriptor
     uint64_t d = descriptors[0];
     for (size_t lane = 1; lane < WARP; lane++)
         if (descriptors[lane] != d) fault(w, lane, "the lanes have different descriptors");
+    w->path = random_bits(w->path, d);
     if (d >> 62 != 1 || d >> 49 & 7) fault(w, 0, "only the 128-byte swizzle, with no base offset, is implemented");
     size_t start = (d & 0x3FFF) * 16, leading = (d >> 16 & 0x3FFF) * 16, stride = (d >> 32 & 0x3FFF) * 16;
     Use use = agent_use(tensor_core_agent(w), w->product_groups + 1, pc_of(w));
@@ -116,9 +128,8 @@ static void run_wait_for_products(Warp *w, const Instruction *in, Mask lanes) {
     for (size_t i = 0; i < 4; i++)
         if (four[i].barrier != FOR_WARPGROUP) return;
     size_t done = w->product_groups - min_size(row_of(w, in, 0, 0)[0], w->product_groups);
+    check_paths(four);
     for (Warp *each = four; each < four + 4; each++) {
-        if (each->in != in || each->product_groups != w->product_groups)
-            fault(w, 0, "the warps of this warpgroup have taken different paths");
         each->clock.of[tensor_core_agent(w)] = each->products_done = (uint32_t)max_size(done, each->products_done);
         each->barrier = RUNNING;
     }

@@ -263,7 +263,7 @@ static void check_card_experts(const size_t *loads, size_t E, size_t C, size_t H
     for (size_t which = 0; which < (testing_wgmma() ? LENGTH(wgmma_methods) : LENGTH(mma_methods)); which++) {
         CardMethod how = (testing_wgmma() ? wgmma_methods : mma_methods)[which];
         if (how.method == 3 && shared < 144 << 10) break; // this card has no room for large tiles
-        if (far && which != 2) continue;
+        if (far && which != 2 && which != 3) continue;    // two shapes of either kernel
         CardExperts got = want;
         got.out = nans(N * C), got.dx = nans(N * C), got.dgates = nans(N * K);
         got.dup = copy_of(old_dup, E * up), got.ddown = copy_of(old_ddown, E * down);

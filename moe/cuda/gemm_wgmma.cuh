@@ -112,16 +112,18 @@ template <GemmForm FORM, Gather GATHER, class S> struct Gatherer {
 template <GemmForm FORM, Gather GATHER, bool PAIRED, class S>
 DEVICE void produce(Ring<S> ring, const Maps &maps, const Gemm &g) {
     if (GATHER == NO_GATHER && warp() > 0) return;
-    Gatherer<FORM, GATHER, S> gatherer;
+    Gatherer<FORM, GATHER, S> next = {};
     Ring<S> oldest = ring;
     int in_flight = 0;
-    auto hand_over = [&] { proxy_fence(), oldest.full().arrive(), oldest.advance(), in_flight--; };
+    auto hand_over = [&] { proxy_fence(), oldest.full().arrive(), oldest.advance(); };
 
     Work w;
-    for (int tile = blockIdx.x; find_work<FORM, S>(w, g, tile); tile += gridDim.x)
+    for (int tile = blockIdx.x; find_work<FORM, S>(w, g, tile); tile += gridDim.x) {
         for (int k = 0; k < w.depth; k += S::K) {
-            if (GATHER != NO_GATHER && (FORM == AT_B || k == 0))
-                gatherer.look_up(g, FORM == AT_B ? w.first + k : w.row);
+            // Outside the loop, this would make the compiler keep a pointer for each row, and spill.
+            if (GATHER != NO_GATHER && k == 0) next.look_up(g, FORM == AT_B ? w.first : w.row);
+            const Gatherer<FORM, GATHER, S> gatherer = next; // a stage early, so that no copy waits for its address
+            if (GATHER != NO_GATHER && FORM == AT_B) next.look_up(g, w.first + min(k + S::K, w.depth - S::K));
             ring.empty().wait(ring.parity ^ 1);
             if (warp() == 0 && elected()) load_stage<FORM, GATHER, PAIRED>(ring, maps, w, k);
             __syncwarp();
@@ -131,10 +133,11 @@ DEVICE void produce(Ring<S> ring, const Maps &maps, const Gemm &g) {
             if (ring.stages / 2 >= 3) wait_for_own_copies<3>();
             else if (ring.stages / 2 == 2) wait_for_own_copies<2>();
             else wait_for_own_copies<1>();
-            hand_over();
+            hand_over(), in_flight--;
         }
+    }
     if (in_flight) wait_for_own_copies<0>();
-    while (in_flight) hand_over();
+    for (; in_flight; in_flight--) hand_over();
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -192,11 +195,12 @@ static __global__ __launch_bounds__(3 * WARPGROUP, 1) void wgmma_gemm_kernel(con
         }
         __syncthreads();
         const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); // tells ptxas that the lanes agree
+        constexpr int FOR_PRODUCER = FORM == AT_B ? 56 : 40;                 // all start with 168
         if (role == 0) {
-            lower_registers<40>(); // all start with 168
+            lower_registers<FOR_PRODUCER>();
             produce<FORM, GATHER, Epilogue::PAIRED>(ring, maps, g);
         } else {
-            raise_registers<232>();
+            raise_registers<(3 * 168 - FOR_PRODUCER) / 2>();
             consume<FORM>(ring, role - 1, g, epilogue);
         }
     } else {

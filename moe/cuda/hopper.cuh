@@ -82,8 +82,8 @@ static void make_map(CUtensorMap &map, const bf16 *at, size_t count, size_t rows
                        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, (void *)at, sizes, strides, box, steps,
                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-        die("the driver makes no tensor map for %zu matrices of %zu x %zu; update it, or use --gemm mma", count, rows,
-            cols);
+        die("the driver makes no tensor map for %zu matrices of %zu x %zu, and may need updating; use --gemm mma",
+            count, rows, cols);
 }
 
 // The map must be a __grid_constant__ parameter. The whole box's bytes count towards `landed`.

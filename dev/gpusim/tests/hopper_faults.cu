@@ -22,6 +22,8 @@ enum Break {
     WGMMA_COMMIT,
     WGMMA_WAIT,
     WARP_STRAYS,
+    DESCRIPTORS,
+    ODD_REGISTERS,
     STORE_FENCE,
     STORE_BARRIER,
     SOURCE_REUSED,
@@ -80,7 +82,8 @@ __device__ void consume(uint32_t start, const CUtensorMap *c, Break broken) {
             asm volatile("{ .reg .pred p; setp.ne.b32 p, 1, 0; wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 "
                          "{%0, %1, %2, %3}, %4, %5, p, 1, 1, 0, 0; }"
                          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                         : "l"(describe(stage + 2 * k)), "l"(describe(stage + A_BYTES + 2 * k)));
+                         : "l"(describe(stage + 2 * (broken == DESCRIPTORS && thread < 32 ? 0 : k))),
+                           "l"(describe(stage + A_BYTES + 2 * k)));
         if (broken != WGMMA_COMMIT || !last) PTX("wgmma.commit_group.sync.aligned;");
         if (broken == FREED_EARLY && thread == 0) arrive(full + 8);
         if ((broken != WGMMA_WAIT || !last) && (broken != WARP_STRAYS || thread < 96 || i))
@@ -112,7 +115,8 @@ __global__ __launch_bounds__(256, 2) void multiply(const __grid_constant__ CUten
     if (broken != INIT_BARRIER) __syncthreads();
     if (threadIdx.x < 128) {
         const CUtensorMap copy = a;
-        PTX("setmaxnreg.dec.sync.aligned.u32 40;"); // from 128
+        if (broken == ODD_REGISTERS && threadIdx.x < 32) PTX("setmaxnreg.dec.sync.aligned.u32 32;");
+        else PTX("setmaxnreg.dec.sync.aligned.u32 40;"); // from 128
         produce(start, broken == MAP_ON_STACK ? &copy : &a, b, broken);
     } else {
         if (broken == REGISTERS) PTX("setmaxnreg.inc.sync.aligned.u32 224;");
@@ -167,6 +171,8 @@ BREAKS(no_wgmma_fence, WGMMA_FENCE, "no wgmma.fence")
 BREAKS(no_wgmma_commit, WGMMA_COMMIT, "register of a wgmma that has not been waited for")
 BREAKS(no_wgmma_wait, WGMMA_WAIT, "register of a wgmma that has not been waited for")
 BREAKS(one_warp_strays, WARP_STRAYS, "different paths")
+BREAKS(one_warp_has_another_descriptor, DESCRIPTORS, "different descriptors")
+BREAKS(one_warp_has_other_registers, ODD_REGISTERS, "different paths|setmaxnreg")
 BREAKS(no_proxy_fence_before_a_store, STORE_FENCE, "no fence.proxy.async|cp.async.bulk.tensor")
 BREAKS(no_barrier_before_a_store, STORE_BARRIER, "race|shared memory at")
 BREAKS(source_of_a_store_reused, SOURCE_REUSED, "is written, and is read by a TMA copy")

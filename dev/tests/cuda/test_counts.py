@@ -98,7 +98,7 @@ def test_wgmma_leaves_sms_to_nccl(tmp_path):
 def test_roofline(tmp_path):
     out = succeeded(run(f"{sys.executable} {ROOT}/dev/roofline.py --toy", tmp_path))
     assert (
-        "| up | in turns | 0 | 0 | 12.5% | " in out and "| all six |" in out
+        "| up | in turns | 0.0 | 0.00 | 12.5% | " in out and "| all six |" in out
     )  # a quarter of the rows, half the columns
 
 

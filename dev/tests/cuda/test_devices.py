@@ -247,9 +247,12 @@ def test_a_wrong_gemm_gives_way_to_cublas(faulty, tmp_path):
     ],
 )
 def test_wgmma_that_fails_its_check_names_another_gemm(faulty, tmp_path, fault, gpus, cause, instead):
-    result = train(f"--gpus {gpus} --gemm wgmma", tmp_path, faulty / "train_moe", FAULT=fault, **HOPPER)
+    (tmp_path / "a.jsonl").write_text('{"text": "which has to be tokenized, into the run\'s folder"}\n' * 20)
+    result = train(
+        f"--gpus {gpus} --gemm wgmma --data a.jsonl --out run", tmp_path, faulty / "train_moe", FAULT=fault, **HOPPER
+    )
     check_refused(result, "the wgmma kernel failed", cause, f"use --gemm {instead}")
-    assert result.stderr.count("--gemm") == 1 and not list(tmp_path.iterdir())
+    assert result.stderr.count("--gemm") == 1 and not (tmp_path / "run").exists()
 
 
 def test_wgmma_runs_where_only_mma_is_wrong(faulty, tmp_path):
@@ -290,7 +293,7 @@ def test_gpu_report_goes_on_past_failures(tmp_path):
         f"{sys.executable} -S {ROOT}/dev/gpu_report.py --toy --seconds 12 --bench {ROOT}/build/bench_experts", tmp_path
     )
     report = (tmp_path / "gpu-report.md").read_text()
-    assert result.returncode == 1 and "These parts failed: Machine, Tests, Whole steps, Several GPUs." in report
+    assert result.returncode == 1 and "These parts failed: Machine, Tests, Whole steps, Several GPUs, wgmma:" in report
     assert all(
         part in report for part in ("no card", "ran out of time", "| balanced | small |", "| fine | mma | FAILED")
     )
