@@ -161,6 +161,7 @@ static double gradient_error(Run *run, const Tensor *t, bool language) {
 }
 
 static void check_gradients(const char *flags, bool language) {
+    use_threads(1); // waking others would take longer than these thousands of tiny passes do
     Run *run = small_run(flags);
     Totals totals = fresh_totals(run);
     Batch batch = sequences(run, 0, run->options.batch);

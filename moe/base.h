@@ -38,6 +38,13 @@ static inline size_t round_up(size_t a, size_t step) { return ceil_div(a, step) 
 enum { MAX_ERROR = 16384 };
 static void (*on_die)(const char *message); // with several ranks, this reports the error and ends them all
 
+// Ends the process without the libraries' handlers, which may wait for a GPU or for another rank.
+static void (*before_leaving)(void);
+__attribute__((noreturn)) static inline void leave_at_once(void) {
+    if (before_leaving) before_leaving();
+    _Exit(1);
+}
+
 // For bad input: name the file or flag, the cause and the remedy. Bugs get assert.
 PRINTF_LIKE(1) __attribute__((noreturn)) static inline void die(const char *format, ...) {
     char message[MAX_ERROR];

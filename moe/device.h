@@ -3,7 +3,6 @@
 #include "gpu_check.h"
 #include "profile.h"
 #include "sizing.h"
-#include "token_cache.h"
 #include <pthread.h>
 
 // Dense bf16 TFLOP/s with fp32 sums, from NVIDIA's data sheets. The first name that a card's has as whole words counts.
@@ -117,8 +116,6 @@ static size_t comm_sms(const Run *run) {
     while (2 * sms <= min_size(run->options.comm_sms, run->card.sms / 2)) sms *= 2;
     return sms;
 }
-
-static void leave_at_once(void) { remove_unclaimed(), _exit(1); }
 
 // A thread of its own, since any CUDA call may block behind a kernel that never ends. So may CUDA's handler for exit.
 static void *watch_wgmma(void *seconds) {

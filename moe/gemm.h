@@ -269,15 +269,16 @@ static size_t group_count(const Gemm *g) { return g->offsets ? g->groups : 1; }
 // Bands are equally wide, and narrower where a thread's share of the deepest group would be a thin strip of one.
 // A piece is at least a slab of that group, unless the thread's whole share is less.
 static Queue gemm_queue(const Gemm *g, size_t threads) {
-    size_t width = GEMM_N / (g->paired ? 2 : 1), unit = g->epilogue ? GEMM_COLUMNS : NR, cols = whole_group(g, 0).cols;
+    size_t width = GEMM_N / (g->paired ? 2 : 1), least = g->epilogue ? GEMM_COLUMNS : LINE,
+           cols = whole_group(g, 0).cols;
     size_t work = 0, depth = 1;
     for (size_t group = 0; group < group_count(g); group++) {
         Block whole = whole_group(g, group);
         work += whole.rows * cols * whole.depth;
         depth = max_size(depth, whole.depth);
     }
-    while (width > unit && work / threads < depth * width * width / 4) width /= 2;
-    width = round_up(ceil_div(cols, ceil_div(cols, width)), unit);
+    while (width > least && work / threads < depth * width * width / 4) width /= 2;
+    width = round_up(ceil_div(cols, ceil_div(cols, width)), max_size(least, min_size(NR, width)));
     return (Queue){width, work, threads * max_size(work / threads / (GEMM_SLAB * width * depth), 1), threads};
 }
 

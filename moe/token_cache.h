@@ -53,7 +53,7 @@ static uint64_t texts_digest(const DataFiles *files, bool times) {
 }
 
 static void tokenize_for_run(Run *run, const Corpus *corpus, const char *folder, const char *path) {
-    if (!unclaimed.files.count) atexit(remove_unclaimed);
+    if (!unclaimed.files.count) atexit(before_leaving = remove_unclaimed);
     unclaimed.folders[0] = text("%s", folder), unclaimed.folders[1] = text("%s", run->options.out);
     make_folders(folder);
     Text partial = text("%s.%d", path, (int)getpid());

@@ -89,7 +89,7 @@ __attribute__((noreturn)) static void end_run(const char *message) {
         if (l->rank > world.rank && !pthread_mutex_trylock(&l->writing))
             transfer(l->fd, &(Frame){QUIT}, sizeof(Frame), true);
     }
-    _exit(1); // the driver cleans up after a process whatever its kernels are waiting for
+    leave_at_once(); // the driver cleans up after a process whatever its kernels are waiting for
 }
 
 // Rank 0 prints the first failure that reaches it.

@@ -186,7 +186,13 @@ def test_plot():
 
 
 def bench(folder, *flags):
-    command = ["make", "-s", "bench", f"BENCH_FLAGS=--toy --rounds 1 --plot {folder}/plot.png {' '.join(flags)}"]
+    command = [
+        "make",
+        "-s",
+        "bench",
+        "CFLAGS=-O1",
+        f"BENCH_FLAGS=--toy --rounds 1 --plot {folder}/plot.png {' '.join(flags)}",
+    ]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 

@@ -97,9 +97,8 @@ def test_wgmma_leaves_sms_to_nccl(tmp_path):
 
 def test_roofline(tmp_path):
     out = succeeded(run(f"{sys.executable} {ROOT}/dev/roofline.py --toy", tmp_path))
-    assert (
-        "| up | in turns | 0.0 | 0.00 | 12.5% | " in out and "| all six |" in out
-    )  # a quarter of the rows, half the columns
+    assert "| up | in turns | 0.0 | 0.00 | 6.2% | " in out  # an eighth of a tile's rows, and half its columns
+    assert "| all six |" in out
 
 
 def test_attention_main_loops(tmp_path):

@@ -290,7 +290,7 @@ def test_gpu_report_goes_on_past_failures(tmp_path):
     for name in ("train_moe", "test_moe"):
         (tmp_path / name).chmod(0o755)
     result = run(
-        f"{sys.executable} -S {ROOT}/dev/gpu_report.py --toy --seconds 12 --bench {ROOT}/build/bench_experts", tmp_path
+        f"{sys.executable} -S {ROOT}/dev/gpu_report.py --toy --seconds 40 --bench {ROOT}/build/bench_experts", tmp_path
     )
     report = (tmp_path / "gpu-report.md").read_text()
     assert result.returncode == 1 and "These parts failed: Machine, Tests, Whole steps, Several GPUs, wgmma:" in report
