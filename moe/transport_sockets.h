@@ -76,6 +76,14 @@ static void send_frame(Link *l, FrameKind kind, const void *body, size_t size) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Failing together, with one message
 
+// The other thread may be in the middle of a frame. That is worth a second's wait, since a child that gets no QUIT
+// reports its parent as lost.
+static bool take_link(Link *l) {
+    for (double start = now(); pthread_mutex_trylock(&l->writing); usleep(1000))
+        if (now() - start > 1) return false;
+    return true;
+}
+
 __attribute__((noreturn)) static void end_run(const char *message) {
     static pthread_mutex_t first = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&first);
@@ -86,8 +94,7 @@ __attribute__((noreturn)) static void end_run(const char *message) {
         if (tree.forked[i]) waitpid(tree.forked[i], NULL, 0);
     for (Link *l = tree.links; l < tree.links + tree.count; l++) {
         set_patience(l->fd, 1);
-        if (l->rank > world.rank && !pthread_mutex_trylock(&l->writing))
-            transfer(l->fd, &(Frame){QUIT}, sizeof(Frame), true);
+        if (l->rank > world.rank && take_link(l)) transfer(l->fd, &(Frame){QUIT}, sizeof(Frame), true);
     }
     leave_at_once(); // the driver cleans up after a process whatever its kernels are waiting for
 }
