@@ -325,8 +325,8 @@ static void attention_backward(float *dqkv, float *delta, float *dkv, float *scr
         for (size_t task = 0; task < B * heads * squares; task++) {
             size_t head = task / squares, b = head / heads, h = head % heads, first = task % squares * SPAN;
             size_t q = b * T * W + h * D, k = b * T * W + Q + h / share * D;
-            Head one = {qkv + q,        qkv + k,          qkv + k + KV, dout + b * T * Q + h * D,
-                        lse + head * T, delta + head * T, dqkv + q,     dkv + head * T * 2 * D};
+            Head one = {.q = qkv + q, .k = qkv + k, .v = qkv + k + KV, .dq = dqkv + q, .dkv = dkv + head * T * 2 * D};
+            one.dout = dout + b * T * Q + h * D, one.lse = lse + head * T, one.delta = delta + head * T;
             for (size_t key = first; key < min_size(first + SPAN, T); key += LANES)
                 attention_backward_tile(one, scratch + thread_index() * attention_scratch(D), key,
                                         max_size(first + gap, key), min_size(first + gap + SPAN, T), T, c);
@@ -334,10 +334,12 @@ static void attention_backward(float *dqkv, float *delta, float *dkv, float *scr
     }
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++)
-        for (size_t h = 0; h < heads; h++)
-            for (size_t i = 0; i < 2; i++)
-                add_to(dqkv + n * W + Q + i * KV + h / share * D, dkv + (((n / T * heads + h) * T + n % T) * 2 + i) * D,
-                       D);
+        for (size_t h = 0; h < heads; h++) {
+            const float *part = dkv + ((n / T * heads + h) * T + n % T) * 2 * D;
+            float *dk = dqkv + n * W + Q + h / share * D, *dv = dk + KV;
+            add_to(dk, part, D);
+            add_to(dv, part + D, D);
+        }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -377,6 +379,22 @@ static void router_choose(Routing r, const float *bias, size_t N, const Config *
     }
 }
 
+// The atomic sums are of integers, so their order does not matter.
+static void count_choices(int *counts, const int *ids, size_t B, size_t T, size_t E, size_t K) {
+    memset(counts, 0, B * E * sizeof *counts);
+#pragma omp parallel for collapse(2)
+    for (size_t b = 0; b < B; b++)
+        for (size_t t = 0; t < T; t += CHUNK) {
+            int chunk[E];
+            memset(chunk, 0, sizeof chunk);
+            for (size_t i = t * K; i < min_size(t + CHUNK, T) * K; i++) chunk[ids[b * T * K + i]]++;
+            for (size_t e = 0; e < E; e++) {
+#pragma omp atomic
+                counts[b * E + e] += chunk[e];
+            }
+        }
+}
+
 static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
     size_t E = c->experts, K = c->top_k;
     bool sigmoids = families[c->family].sigmoid;
@@ -389,22 +407,15 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
             for (size_t e = 0; e < E; e++) p[e] = fminf(z[e], 0) - log1pf(expf(-fabsf(z[e])));
             softmax(p, p, E, 1);
         }
-        for (size_t k = 0; k < K; k++) sum += gates[k] = sigmoids ? sigmoid(z[r.ids[n * K + k]]) : p[r.ids[n * K + k]];
+        for (size_t k = 0; k < K; k++) {
+            int e = r.ids[n * K + k];
+            gates[k] = sigmoids ? sigmoid(z[e]) : p[e];
+            sum += gates[k];
+        }
         for (size_t k = 0; k < K; k++)
             gates[k] = gates[k] / (c->renormalize ? sum + 1e-20f : 1) * (float)c->routed_scale;
     }
-    memset(r.counts, 0, B * E * sizeof *r.counts);
-#pragma omp parallel for collapse(2)
-    for (size_t b = 0; b < B; b++)
-        for (size_t t = 0; t < T; t += CHUNK) {
-            int counts[E];
-            memset(counts, 0, sizeof counts);
-            for (size_t i = t * K; i < min_size(t + CHUNK, T) * K; i++) counts[r.ids[b * T * K + i]]++;
-            for (size_t e = 0; e < E; e++) {
-#pragma omp atomic
-                r.counts[b * E + e] += counts[e];
-            }
-        }
+    count_choices(r.counts, r.ids, B, T, E, K);
 }
 
 // A sequence's balancing loss is E sum(f P), where f is each expert's share of its slots and P its mean p. That is the
@@ -819,11 +830,21 @@ static void spread_backward(Model *m, Layer *l, size_t N) {
 // ---------------------------------------------------------------------------------------------------------------------
 // A layer: middle = x + attention(norm(x)), and out = middle + mlp(norm(middle)) + experts(norm(middle))
 
+static void norm_forward(const Model *m, float *out, const float *x, const float *w, size_t N) {
+    rmsnorm_forward(out, x, w, N, m->c->dim, (float)m->c->norm_eps);
+    lap("rmsnorm");
+}
+
+// Each half takes m->dx as the gradient of its output, and ends here, where m->dx becomes that of its input.
+static void norm_backward(Model *m, float *dw, const float *x, const float *w, size_t N) {
+    rmsnorm_backward(m->dx, dw, m->s.chunk_dw, m->dnormed, x, w, N, m->c->dim, (float)m->c->norm_eps);
+    lap("rmsnorm backward");
+}
+
 static void attention_half_forward(Model *m, Layer *l, size_t B, size_t T) {
     const Config *c = m->c;
     size_t N = B * T, C = c->dim;
-    rmsnorm_forward(l->attn_in, l->x, l->w.attn_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm");
+    norm_forward(m, l->attn_in, l->x, l->w.attn_norm, N);
     linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, qkv_width(c), C);
     lap("projections");
     rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->turns, N, T, c);
@@ -834,7 +855,6 @@ static void attention_half_forward(Model *m, Layer *l, size_t B, size_t T) {
     lap("projections");
 }
 
-// Each half takes m->dx as the gradient of its output, and leaves there that of its input.
 static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     const Config *c = m->c;
     size_t N = B * T, C = c->dim;
@@ -847,16 +867,14 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     lap("qk-norm, rope backward");
     linear_backward(m->dnormed, NULL, l->dw.qkv, m->s.dqkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
     lap("projections backward");
-    rmsnorm_backward(m->dx, l->dw.attn_norm, m->s.chunk_dw, m->dnormed, l->x, l->w.attn_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm backward");
+    norm_backward(m, l->dw.attn_norm, l->x, l->w.attn_norm, N);
 }
 
 // Without `choose`, the experts are those chosen before. Without `out`, it computes only what backward needs.
 static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T, bool choose) {
     const Config *c = m->c;
     size_t N = B * T, C = c->dim;
-    rmsnorm_forward(l->mlp_in, l->middle, l->w.mlp_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm");
+    norm_forward(m, l->mlp_in, l->middle, l->w.mlp_norm, N);
     if (!l->w.router) {
         mlp_forward(m, l, out, N);
         return;
@@ -865,9 +883,12 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T,
     if (choose) router_choose(l->routing, l->w.router_bias, N, c);
     router_forward(l->routing, B, T, c);
     lap("router");
-    if (m->plan->layout.ep > 1) spread_forward(m, l, out, N, choose);
-    else
-        routed_forward(m, l, out, mlp_forward(m, l, out, N), (Parcels){l->mlp_in, l->routing.gates, l->routing.ids}, N);
+    if (m->plan->layout.ep > 1) {
+        spread_forward(m, l, out, N, choose);
+    } else {
+        const float *stream = mlp_forward(m, l, out, N);
+        routed_forward(m, l, out, stream, (Parcels){l->mlp_in, l->routing.gates, l->routing.ids}, N);
+    }
 }
 
 static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
@@ -879,7 +900,8 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
         if (m->plan->layout.ep > 1) {
             spread_backward(m, l, N);
         } else {
-            routed_backward_input(m, l, m->dnormed, mlp_backward(m, l, N), m->s.dgates, m->dx, N);
+            const float *gradient = mlp_backward(m, l, N);
+            routed_backward_input(m, l, m->dnormed, gradient, m->s.dgates, m->dx, N);
             routed_backward_weights(m, l, m->dx, l->mlp_in);
         }
         double weight = batch.weight / (double)moe_layers(c);
@@ -888,9 +910,7 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
         linear_backward(m->dnormed, m->dnormed, l->dw.router, m->s.dlogits, l->mlp_in, l->w.router, N, c->experts, C);
         lap("router backward");
     }
-    rmsnorm_backward(m->dx, l->dw.mlp_norm, m->s.chunk_dw, m->dnormed, l->middle, l->w.mlp_norm, N, C,
-                     (float)c->norm_eps);
-    lap("rmsnorm backward");
+    norm_backward(m, l->dw.mlp_norm, l->middle, l->w.mlp_norm, N);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -911,8 +931,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
                       batch.T, c);
         lap("router");
     }
-    rmsnorm_forward(m->head_in, m->x, m->w.final_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm");
+    norm_forward(m, m->head_in, m->x, m->w.final_norm, N);
     if (totals)
         totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
                                   batch.targets, batch.weight, N, c->vocab, C);
@@ -926,9 +945,7 @@ static void model_backward(void *model, Batch batch) {
     size_t N = batch.B * batch.T, C = c->dim;
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) memset(m->dx + n * C, 0, C * sizeof *m->dx);
-    rmsnorm_backward(m->dx, m->dw.final_norm, m->s.chunk_dw, m->dnormed, m->x, m->w.final_norm, N, C,
-                     (float)c->norm_eps);
-    lap("rmsnorm backward");
+    norm_backward(m, m->dw.final_norm, m->x, m->w.final_norm, N);
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
         if (m->plan->recompute && i + 1 < c->layers) { // the last layer's activations are still there
@@ -944,10 +961,9 @@ static void model_backward(void *model, Batch batch) {
 
 static void model_predict(void *model, Batch batch, float *logits) {
     Model *m = model;
+    size_t N = batch.B * batch.T, C = m->c->dim;
     decoder_forward(m, batch, NULL, true);
-    if (batch.B)
-        linear_forward(logits, NULL, m->head_in + (batch.B * batch.T - 1) * m->c->dim, m->w.head, 1, m->c->vocab,
-                       m->c->dim);
+    if (N) linear_forward(logits, NULL, m->head_in + (N - 1) * C, m->w.head, 1, m->c->vocab, C);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -9,8 +9,7 @@
 // so. The tuned kernels are in moe/cuda/: attention, the grouped GEMM and the sort.
 #include "moe/cuda/arena.cuh"
 #include "moe/cuda/attention.cuh"
-#include "moe/cuda/gemm_mma.cuh"
-#include "moe/cuda/gemm_wgmma.cuh"
+#include "moe/cuda/gemm_choice.cuh"
 #include "moe/cuda/nccl.cuh"
 #include "moe/cuda/sort.cuh"
 #include "moe/rope.h"
@@ -203,15 +202,8 @@ struct Heads {
 static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + kv_width(c) : qkv_width(c); }
 
 static Heads heads_of(const float *w, const float *turns, size_t T, const Config *c) {
-    return {(int)q_width(c),
-            (int)kv_width(c),
-            (int)c->head_dim,
-            (int)T,
-            (int)rotated_width(c),
-            c->qk_norm,
-            (float)c->norm_eps,
-            w,
-            turns};
+    const int Q = q_width(c), KV = kv_width(c), D = c->head_dim, out_pitch = rotated_width(c);
+    return {Q, KV, D, (int)T, out_pitch, c->qk_norm, (float)c->norm_eps, w, turns};
 }
 
 static __global__ void rope_forward_kernel(bf16 *out, const bf16 *qkv, Heads h, size_t N) {
@@ -316,15 +308,8 @@ struct Router : Routing {
 };
 
 static Router router_of(Routing r, size_t B, size_t T, const Config *c) {
-    return {r,
-            (int)c->experts,
-            (int)c->top_k,
-            (int)T,
-            (int)round_up(c->experts, 8),
-            families[c->family].sigmoid,
-            c->renormalize,
-            (float)c->routed_scale,
-            B * T};
+    const int E = c->experts, K = c->top_k, pitch = round_up(E, 8);
+    return {r, E, K, (int)T, pitch, families[c->family].sigmoid, c->renormalize, (float)c->routed_scale, B * T};
 }
 
 DEVICE float sigmoid(float z) { return 1 / (1 + expf(-z)); }
@@ -464,22 +449,6 @@ struct Rows {
     size_t unit = 1;   // under --gemm wgmma, an expert's rows are padded to a multiple of this: token -1, and gate 0
 };
 
-enum Product { UP, DOWN, DOWN_BACKWARD, UP_BACKWARD, DOWN_WEIGHTS, UP_WEIGHTS, PRODUCTS };
-struct Methods {
-    Method of[PRODUCTS]; // CUBLAS_LOOP unless set
-    Residence residence; // for wgmma
-};
-
-static Methods choose_methods(bool wgmma, size_t R, size_t E, size_t C, size_t H) {
-    auto choose = [&](GemmForm form, size_t m, size_t n, size_t k, bool epilogue_loads = false) {
-        return wgmma ? choose_wgmma(form, m, n, k, E, epilogue_loads) : choose_tiles(m, n, k, E, epilogue_loads);
-    };
-    size_t rows = ceil_div(R, E);
-    return {{choose(A_BT, rows, 2 * H, C), choose(A_BT, rows, C, H), choose(A_B, rows, H, C, true),
-             choose(A_B, rows, C, 2 * H), choose(AT_B, C, H, rows), choose(AT_B, 2 * H, C, rows)},
-            {gpu.card.sms - gpu.comm_sms}};
-}
-
 struct Experts {
     Rows rows;
     const bf16 *up, *down;
@@ -521,11 +490,7 @@ static void grouped_gemm(const Experts &e, Product product, Gemm g, Epilogue epi
     g.groups = e.rows.offsets ? (int)e.rows.experts : 1;
     g.offsets = method != CUBLAS_LOOP ? e.rows.offsets : e.rows.offsets ? e.rows.host_offsets : one_group;
     if (GATHER != NO_GATHER) (GATHER == GATHER_A ? g.a_rows : g.b_rows) = e.rows.token;
-    if (!e.rows.count) return;
-    if (method == CUBLAS_LOOP) return looped_gemm<FORM>(g, epilogue, e.copies);
-    if (method < TOGETHER) mma_gemm<FORM>(method, g, epilogue);
-    else wgmma_gemm<FORM, GATHER>(method, e.methods.residence, g, epilogue);
-    timing.flops += 2. * g.m * g.n * g.k;
+    if (e.rows.count) gemm_by<FORM, GATHER>(method, e.methods.residence, g, epilogue, e.copies);
 }
 
 // The epilogue of h. Gating a, not y, means that backward has no need of y.
@@ -757,9 +722,9 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
 }
 
 static Experts experts_of(const Model *m, const Layer *l) {
-    int C = (int)m->c->dim, H = (int)m->c->expert_dim;
-    return {l->rows, l->w.expert_up, l->w.expert_down, C,           H,         l->expert_h,
-            m->s.a,  m->s.dh,        m->s.dgate,       m->s.copies, m->methods};
+    const int C = m->c->dim, H = m->c->expert_dim;
+    const auto &s = m->s;
+    return {l->rows, l->w.expert_up, l->w.expert_down, C, H, l->expert_h, s.a, s.dh, s.dgate, s.copies, m->methods};
 }
 
 // Each returns what it adds to the stream, if anything. Without `output`, they compute only what backward needs.
@@ -932,8 +897,8 @@ static Sum spread_backward(Model *m, Layer *l, Router r) {
         if (pass == 0) gradient.a = mlp_backward(m, l, r.N); // while the gradients travel
         wait_for_comm("all-to-all");
         if (e.passes > 1) serve_guests(m, l, false, e, pass);
-        combine(m->s.received.x, routed_backward_input(m, l, m->s.received.gates, m->s.received_dout, guests), guests,
-                C);
+        Sum answers = routed_backward_input(m, l, m->s.received.gates, m->s.received_dout, guests);
+        combine(m->s.received.x, answers, guests, C);
         lap("packing");
         hand_to_comm();
         together([&] {
@@ -951,11 +916,21 @@ static Sum spread_backward(Model *m, Layer *l, Router r) {
 // ---------------------------------------------------------------------------------------------------------------------
 // A layer: middle = x + attention(norm(x)), and out = middle + mlp(norm(middle)) + experts(norm(middle))
 
+static void norm_forward(const Model *m, bf16 *out, bf16 *x, Sum in, const float *w, size_t N) {
+    rmsnorm_forward(out, x, in, w, N, m->c->dim, (float)m->c->norm_eps);
+    lap("rmsnorm, combine");
+}
+
+// Each half takes m->dx as the gradient of its output, and ends here, where m->dx becomes that of its input.
+static void norm_backward(Model *m, float *dw, Sum dout, const bf16 *x, const float *w, size_t N) {
+    rmsnorm_backward(m->dx, dw, m->s.chunk_dw, m->dnormed, dout, x, w, N, m->c->dim, (float)m->c->norm_eps);
+    lap("rmsnorm backward");
+}
+
 static Sum attention_half_forward(Model *m, Layer *l, Sum in, size_t B, size_t T) {
     const Config *c = m->c;
     size_t N = B * T, C = c->dim;
-    rmsnorm_forward(l->attn_in, l->x, in, l->exact.attn_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm, combine");
+    norm_forward(m, l->attn_in, l->x, in, l->exact.attn_norm, N);
     linear_forward(l->qkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
     lap("projections");
     rope_forward(l->rotated, l->qkv, l->exact.qk_norm, m->turns, N, T, c);
@@ -965,12 +940,6 @@ static Sum attention_half_forward(Model *m, Layer *l, Sum in, size_t B, size_t T
     linear_forward(m->s.branch, l->attended, l->w.attn_out, N, C, q_width(c));
     lap("projections");
     return {l->x, m->s.branch};
-}
-
-// Each half takes m->dx as the gradient of its output, and leaves there that of its input.
-static void norm_backward(Model *m, float *dw, Sum dout, const bf16 *x, const float *w, size_t N) {
-    rmsnorm_backward(m->dx, dw, m->s.chunk_dw, m->dnormed, dout, x, w, N, m->c->dim, (float)m->c->norm_eps);
-    lap("rmsnorm backward");
 }
 
 static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
@@ -993,8 +962,7 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
 static Sum mlp_half_forward(Model *m, Layer *l, Sum in, size_t B, size_t T, bool output) {
     const Config *c = m->c;
     size_t N = B * T, C = c->dim;
-    rmsnorm_forward(l->mlp_in, l->middle, in, l->exact.mlp_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm, combine");
+    norm_forward(m, l->mlp_in, l->middle, in, l->exact.mlp_norm, N);
     if (!l->w.router) return {l->middle, mlp_forward(m, l, output, N)};
 
     const Router r = router_of(l->routing, B, T, c);
@@ -1040,11 +1008,6 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 // ---------------------------------------------------------------------------------------------------------------------
 // ZeRO-1's traffic, which runs beside the layers, a bucket at a time
 
-static size_t dense_bucket(size_t layer) { return 2 * layer; }
-static size_t expert_bucket(size_t layer) { return 2 * layer + 1; }
-static size_t embedding_bucket(const Config *c) { return 2 * c->layers; }
-static size_t head_bucket(const Config *c) { return 2 * c->layers + 1; }
-
 // The owners hand round their bf16 shards, and their parts of the tensors that stay in fp32.
 static void gather_weights(Model *m, size_t bucket) {
     const Bucket &b = m->plan->sharding.buckets[bucket];
@@ -1066,7 +1029,7 @@ static void await_weights(Model *m, size_t layer) {
     wait_for_comm("all-gather");
     if (layer + 1 < m->c->layers)
         gather_weights(m, dense_bucket(layer + 1)), gather_weights(m, expert_bucket(layer + 1));
-    else if (layer < m->c->layers) gather_weights(m, head_bucket(m->c));
+    else if (layer < m->c->layers) gather_weights(m, head_bucket(m->c->layers));
     else m->stale = false;
 }
 
@@ -1099,8 +1062,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
         lap("router");
     }
     await_weights(m, c->layers);
-    rmsnorm_forward(m->head_in, m->x, stream, m->exact.final_norm, N, C, (float)c->norm_eps);
-    lap("rmsnorm, combine");
+    norm_forward(m, m->head_in, m->x, stream, m->exact.final_norm, N);
     if (totals)
         head_loss(&m->tally->loss, m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
                   m->targets, batch.weight, N, c->vocab, C);
@@ -1126,17 +1088,19 @@ static void model_backward(void *model, Batch batch) {
     norm_backward(m, m->dw.final_norm, {m->dnormed}, m->x, m->exact.final_norm, N);
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
-        if (m->plan->recompute && i + 1 < c->layers) // the last layer's activations are still there
-            mlp_half_forward(m, l, attention_half_forward(m, l, {l->x}, batch.B, batch.T), batch.B, batch.T, false);
+        if (m->plan->recompute && i + 1 < c->layers) { // the last layer's activations are still there
+            Sum middle = attention_half_forward(m, l, {l->x}, batch.B, batch.T);
+            mlp_half_forward(m, l, middle, batch.B, batch.T, false);
+        }
         mlp_half_backward(m, l, batch);
-        reduce_gradients(m, i + 1 < c->layers ? dense_bucket(i + 1) : head_bucket(c));
+        reduce_gradients(m, i + 1 < c->layers ? dense_bucket(i + 1) : head_bucket(c->layers));
         reduce_gradients(m, expert_bucket(i));
         attention_half_backward(m, l, batch.B, batch.T);
     }
     reduce_gradients(m, dense_bucket(0));
     embedding_backward(m->dw.embedding, m->s.sort, m->dx, m->inputs, N, c->vocab, C);
     lap("embedding backward");
-    reduce_gradients(m, embedding_bucket(c));
+    reduce_gradients(m, embedding_bucket(c->layers));
 }
 
 static void model_predict(void *model, Batch batch, float *logits) {
@@ -1207,12 +1171,12 @@ static void model_update(void *model, Update update) {
     Watch watch("an update");
     m->stale = m->plan->layout.ranks > 1, m->reduced = false;
     lap(nullptr);
-    for (size_t bucket : {embedding_bucket(m->c), dense_bucket(0), expert_bucket(0)}) {
+    for (size_t bucket : {embedding_bucket(m->c->layers), dense_bucket(0), expert_bucket(0)}) {
         update_bucket(m, bucket, update);
         if (m->stale) gather_weights(m, bucket);
     }
     for (size_t bucket = dense_bucket(1); bucket < m->buckets.size(); bucket++)
-        if (bucket != embedding_bucket(m->c)) update_bucket(m, bucket, update);
+        if (bucket != embedding_bucket(m->c->layers)) update_bucket(m, bucket, update);
     lap("adamw");
     if (m->plan->profile) wait_for_card(m); // or the last step's would never be read
 }

@@ -39,9 +39,14 @@ typedef struct {
     Slice owned;           // the part of them that it updates, has moments for, and saves
 } Placement;
 
+// Each layer has two. The embedding's also holds the final norm.
+static inline size_t dense_bucket(size_t layer) { return 2 * layer; }
+static inline size_t expert_bucket(size_t layer) { return 2 * layer + 1; }
+static inline size_t embedding_bucket(size_t layers) { return 2 * layers; }
+static inline size_t head_bucket(size_t layers) { return 2 * layers + 1; }
+
 typedef struct {
-    Bucket
-        *buckets; // for each layer the dense one, then the experts'; at the end the other outer tensors, then the head
+    Bucket *buckets;
     size_t bucket_count;
     Placement *of; // by tensor
 } Sharding;
@@ -56,8 +61,10 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
                   (Placement *)allocate(tensors->count, sizeof(Placement))};
     size_t *sizes = (size_t *)allocate(s.bucket_count, sizeof *sizes);
     for (const Tensor *t = tensors->at; t < tensors->at + tensors->count; t++) {
-        size_t experts = t->place == PER_EXPERT, parts = experts ? layout.ep : 1,
-               bucket = 2 * t->layer + (experts || t->field == offsetof(Weights, head));
+        size_t experts = t->place == PER_EXPERT, parts = experts ? layout.ep : 1;
+        size_t bucket = experts ? expert_bucket(t->layer) : dense_bucket(t->layer);
+        if (t->place == OUTER)
+            bucket = t->field == offsetof(Weights, head) ? head_bucket(layers) : embedding_bucket(layers);
         s.of[t->index] =
             (Placement){bucket, sizes[bucket], {layout.rank % parts * (t->size / parts), t->size / parts}, {0, 0}};
         sizes[bucket] += round_up(t->size / parts, TENSOR_ALIGNMENT);

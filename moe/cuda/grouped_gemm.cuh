@@ -7,19 +7,13 @@
 // Typically there are 100,000 rows in 8 to 512 groups, and the other two sizes, multiples of 8, are 256 to 8,192.
 //
 // This file has what the kernels share, and the same products by cuBLAS. gemm_mma.cuh has the kernel for every card,
-// and gemm_wgmma.cuh that for Hopper.
+// gemm_wgmma.cuh that for Hopper, and gemm_choice.cuh picks.
 #pragma once
 #include "matmul.cuh"
 #include "tiles.cuh"
 
-enum Method {
-    CUBLAS_LOOP,
-    SMALL_TILES,
-    MEDIUM_TILES,
-    LARGE_TILES,
-    TOGETHER,
-    IN_TURNS
-}; // three by mma, and two by wgmma
+// After cuBLAS come three by mma, and two by wgmma.
+enum Method { CUBLAS_LOOP, SMALL_TILES, MEDIUM_TILES, LARGE_TILES, TOGETHER, IN_TURNS };
 
 struct Gemm {
     void *c;
