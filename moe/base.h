@@ -1,5 +1,6 @@
 // What every file needs: errors, short strings, allocation, the clock, and random numbers.
 #pragma once
+#include "utf8.h"
 #include <assert.h>
 #include <errno.h>
 #include <math.h>
@@ -52,10 +53,21 @@ PRINTF_LIKE(1) __attribute__((noreturn)) static inline void die(const char *form
     va_start(args, format);
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
+    make_printable(message);
     fflush(stdout);
     if (on_die) on_die(message);
     fprintf(stderr, PROGRAM ": %s\n", message);
     exit(1);
+}
+
+// Prints a line that may quote a file.
+PRINTF_LIKE(2) static inline void say(FILE *f, const char *format, ...) {
+    char line[MAX_ERROR];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    fprintf(f, "%s\n", make_printable(line));
 }
 
 static inline void *reallocate(void *old, size_t count, size_t size) {

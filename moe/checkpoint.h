@@ -1,14 +1,11 @@
 // Checkpoints: OUT/step-000200 is a Hugging Face folder, and trainer/ in it has the rest of the run's state.
-// One is written under another name and renamed when all of it is on disk, so a step-N folder was once whole.
 #pragma once
 #include "hf_weights.h"
 #include "log.h"
 #include "options.h"
-#include <fnmatch.h>
+#include "run_folder.h"
 
 enum { CHECKPOINT_FORMAT = 1 };
-#define STATE_FILE "trainer/state.json"
-#define CHECKSUM_FILE "trainer/checksums.json"
 
 // The moments are safetensors too, under names that no other loader will take for weights.
 static const char *const state_files[NUM_STATES] = {
@@ -19,29 +16,6 @@ typedef struct {
     size_t tokens, digest; // of all of --data; 0 if the run has not trained
     size_t train_tokens;   // how many of them are not held out
 } DataMark;
-
-static Text checkpoint_path(const char *out, size_t step) { return text("%s/step-%06zu", out, step); }
-
-static int newest_first(const void *a, const void *b) {
-    return (*(const size_t *)a < *(const size_t *)b) - (*(const size_t *)a > *(const size_t *)b);
-}
-
-typedef struct {
-    size_t *at, count;
-} Steps;
-
-// The steps of the folders in `out` that are named step-N and then `suffix`, newest first.
-static Steps list_checkpoints(const char *out, const char *suffix) {
-    Names names = list_folder(out);
-    Steps steps = {allocate(names.count, sizeof(size_t)), 0};
-    for (size_t i = 0; i < names.count; i++) {
-        size_t step = starts_with(names.at[i], "step-") ? strtoull(names.at[i] + strlen("step-"), NULL, 10) : 0;
-        if (equal(names.at[i], text("step-%06zu%s", step, suffix).s)) steps.at[steps.count++] = step;
-    }
-    qsort(steps.at, steps.count, sizeof *steps.at, newest_first);
-    names_free(names);
-    return steps;
-}
 
 static size_t checkpoint_size(const Plan *plan) { return (plan->train ? 3 : 1) * state_file_size(plan); }
 
@@ -70,6 +44,7 @@ static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, con
                                 DataMark data) {
     JsonWriter w = {f, 0};
     json_put_count(&w, "format", CHECKPOINT_FORMAT);
+    json_put_count(&w, "run_id", p.run_id);
     json_put_count(&w, "step", p.step);
     json_put_count(&w, "tokens", p.tokens);
     json_put_count(&w, "position", p.position);
@@ -77,51 +52,13 @@ static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, con
     json_put_count(&w, "data_tokens", data.tokens);
     json_put_count(&w, "data_digest", data.digest);
     json_put_count(&w, "train_tokens", data.train_tokens);
+    fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
+    for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
+        if (tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
+    fputc(']', f);
     write_settings(json_key(&w, "settings"), o, plan);
     config_write(json_key(&w, "config"), &plan->config, tokenizer, o->aux_loss);
     json_end(&w);
-}
-
-static bool is_checkpoint_file(const char *name) {
-    return is_tokenizer_file(name) || equal(name, "config.json") || equal(name, state_files[WEIGHTS]) ||
-           equal(name, "model.safetensors.index.json") || fnmatch("model-[0-9]*-of-*[0-9].safetensors", name, 0) == 0 ||
-           ends_with(name, ".partial");
-}
-
-// Removes only what we write, so a file that someone put into the folder stays, and the folder with it.
-static void remove_checkpoint(const char *folder) {
-    Text trainer = text("%s/trainer", folder);
-    Names outer = list_folder(folder), inner = list_folder(trainer.s);
-    for (size_t i = 0; i < outer.count; i++)
-        if (is_checkpoint_file(outer.at[i])) unlink(text("%s/%s", folder, outer.at[i]).s);
-    for (size_t i = 0; i < inner.count; i++) unlink(text("%s/%s", trainer.s, inner.at[i]).s);
-    rmdir(trainer.s);
-    rmdir(folder);
-    names_free(outer);
-    names_free(inner);
-}
-
-// A folder that is in the way of a checkpoint is renamed, never deleted.
-static void set_aside(const char *folder) {
-    Text aside = text("%s.damaged", folder);
-    for (size_t n = 2; exists(aside.s); n++) aside = text("%s.damaged-%zu", folder, n);
-    check_write(rename(folder, aside.s) == 0, folder);
-}
-
-// `latest` is a convenience, which file systems without links go without.
-static void point_latest(const char *out, size_t step) {
-    Text link = text("%s/latest.partial", out);
-    unlink(link.s);
-    if (symlink(text("step-%06zu", step).s, link.s) == 0 && rename(link.s, text("%s/latest", out).s)) unlink(link.s);
-}
-
-static void prune_checkpoints(const char *out, size_t keep) {
-    Steps steps = list_checkpoints(out, "");
-    for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
-        Text folder = checkpoint_path(out, steps.at[i]);
-        if (is_folder(text("%s/trainer", folder.s).s) && ++kept > keep) remove_checkpoint(folder.s);
-    }
-    free(steps.at);
 }
 
 static void write_descriptions(JsonWriter *checksums, const char *folder, const Plan *plan, const Options *o,
@@ -140,20 +77,10 @@ static void write_descriptions(JsonWriter *checksums, const char *folder, const 
     free(printed.at);
 }
 
-static void publish(const char *folder, const char *out, size_t step) {
-    Text final = checkpoint_path(out, step);
-    sync_folder(text("%s/trainer", folder).s);
-    sync_folder(folder);
-    if (exists(final.s)) set_aside(final.s);
-    check_write(rename(folder, final.s) == 0, final.s);
-    point_latest(out, step);
-    sync_folder(out);
-}
-
 // All ranks write the tensors. Rank 0 does the rest, after the last of them has synced.
 static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokenizer, Progress progress, DataMark data) {
-    Text folder = text("%s.partial", checkpoint_path(o->out, progress.step).s);
-    if (!world.rank) make_folders(text("%s/trainer", folder.s).s);
+    Text folder = partial_path(o->out, progress.step);
+    if (!world.rank) begin_checkpoint(o->out, progress.step);
     barrier();
     Bytes sums;
     JsonWriter checksums = {print_into(&sums), 0};
@@ -164,8 +91,8 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
     fclose(checksums.f);
     if (!world.rank) {
         write_file(text("%s/" CHECKSUM_FILE, folder.s).s, sums);
-        publish(folder.s, o->out, progress.step);
-        prune_checkpoints(o->out, o->keep);
+        publish_checkpoint(o->out, progress.step);
+        prune_checkpoints(o->out, o->keep, progress.run_id);
     }
     free(sums.at);
     barrier(); // so that the next step's time has none of this in it
@@ -194,22 +121,30 @@ static uint64_t file_checksum(const char *path) {
     return sum_count(sum);
 }
 
+// What is wrong with a file that the checksums list, or NULL.
+static const char *file_damage(const char *folder, const Json *file) {
+    if (!is_inside_checkpoint(file->key)) return "is no file of a checkpoint";
+    Text path = text("%s/%s", folder, file->key);
+    if (!exists_for_rank_0(path.s)) return "is missing";
+    return equal(checksum_text(file_checksum(path.s)).s, json_text(file)) ? NULL : "does not match its checksum";
+}
+
 // What is wrong with a checkpoint, or "" if it is whole. Its weights alone are good without trainer/.
 static Text find_damage(const char *folder, bool with_trainer) {
-    Text path = text("%s/" CHECKSUM_FILE, folder), damage = {""};
-    if (!exists_for_rank_0(path.s)) return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
-    Bytes source = read_file(path.s);
-    Json *sums = json_try_parse(source, &damage);
-    if (!json_get(sums, STATE_FILE)) damage = text(CHECKSUM_FILE " is damaged");
+    Text damage = {""};
+    if (!exists_for_rank_0(text("%s/" CHECKSUM_FILE, folder).s))
+        return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
+    Json *sums = json_if_whole(folder, CHECKSUM_FILE);
+    if (on_any_rank(!json_get(sums, STATE_FILE))) damage = text(CHECKSUM_FILE " is damaged");
     for (const Json *file = sums ? sums->first : NULL; file && !*damage.s; file = file->next) {
-        if (!with_trainer && starts_with(file->key, "trainer/")) continue;
-        path = text("%s/%.200s", folder, file->key);
-        if (!exists_for_rank_0(path.s)) damage = text("%.200s is missing", file->key);
-        else if (!equal(checksum_text(file_checksum(path.s)).s, json_text(file)))
-            damage = text("%.200s does not match its checksum", file->key);
+        const char *wrong = with_trainer || !starts_with(file->key, "trainer/") ? file_damage(folder, file) : NULL;
+        if (wrong) damage = text("%.200s %s", file->key, wrong);
     }
-    json_free(sums);
-    free(source.at);
+    const char *editable = tokenizer_files[TOKENIZER_CONFIG]; // it has no checksum, but a resumed run parses it
+    Json *config = json_if_whole(folder, editable);
+    if (with_trainer && on_any_rank(!config && exists(text("%s/%s", folder, editable).s)))
+        damage = text("%s is not valid JSON", editable);
+    json_free(sums), json_free(config);
     return damage;
 }
 
@@ -222,24 +157,13 @@ static size_t newest_whole_checkpoint(const char *out, bool with_trainer, FILE *
     for (size_t i = 0; i < steps.count && found == SIZE_MAX; i++) {
         Text folder = checkpoint_path(out, steps.at[i]), damage = find_damage(folder.s, with_trainer);
         if (!*damage.s) found = steps.at[i];
-        else fprintf(notes, "skipped     %s: %s\n", folder.s, damage.s);
+        else say(notes, "skipped     %s: %s", folder.s, damage.s);
         if (i == 0) first_damage = text("in %s, %s", folder.s, damage.s);
     }
     if (steps.count && found == SIZE_MAX)
         die("%s has no whole checkpoint: %s; restore it from a copy, or start a new run", out, first_damage.s);
     free(steps.at);
     return found;
-}
-
-// Clears the way for a run that goes on from `step`: saves that never finished go, and damaged ones are set aside.
-static void clear_after(const char *out, size_t step) {
-    Steps partial = list_checkpoints(out, ".partial"), whole = list_checkpoints(out, "");
-    for (size_t i = 0; i < partial.count; i++)
-        remove_checkpoint(text("%s.partial", checkpoint_path(out, partial.at[i]).s).s);
-    for (size_t i = 0; i < whole.count && whole.at[i] > step; i++) set_aside(checkpoint_path(out, whole.at[i]).s);
-    if (whole.count) point_latest(out, step);
-    free(partial.at);
-    free(whole.at);
 }
 
 static size_t state_count(const Json *state, const char *key, const char *path) {
@@ -256,10 +180,17 @@ static Json *read_trainer_state(Progress *p, DataMark *data, const char *path) {
         die("%s has format %zu, and this train_moe reads up to %d; update it", path, format, CHECKPOINT_FORMAT);
     const Json *elapsed = json_get(state, "elapsed_s");
     *p = (Progress){state_count(state, "step", path), state_count(state, "tokens", path),
-                    state_count(state, "position", path), elapsed ? elapsed->number : 0};
+                    state_count(state, "position", path), elapsed && isfinite(elapsed->number) ? elapsed->number : 0,
+                    state_count(state, "run_id", path)};
     *data = (DataMark){state_count(state, "data_tokens", path), state_count(state, "data_digest", path),
                        state_count(state, "train_tokens", path)};
     return state;
+}
+
+// Refuses weights that are missing or cut short, before the data is tokenized and the model allocated.
+static void check_can_open(const char *folder) {
+    Archive a = archive_open(text("%s/%s", folder, state_files[WEIGHTS]).s);
+    archive_close(&a);
 }
 
 static void checkpoint_load(Device d, const ModelType *type, const char *folder, bool with_moments) {

@@ -28,7 +28,7 @@ typedef struct {
     const char *text_key;
 } DataFiles;
 
-enum { SHARD_HEADER = 1024, SNIFF_BYTES = 4096 };
+enum { SHARD_HEADER = 1024, SNIFF_BYTES = 4096, MAX_FOLDER_DEPTH = 64 };
 static const int32_t shard_magic[2][2] = {{20240520, 1}, {20240801, 7}}; // and version, for 16 and 32 bits
 
 static inline bool has_extension(const char *path, const char *extension) {
@@ -49,8 +49,7 @@ static inline bool may_be_bare_tokens(const char *path) {
 static inline void check_token_count(const DataFile *f) {
     if (f->count != (f->size - f->offset) / f->width || (f->size - f->offset) % f->width)
         die("%s: the header promises %zu tokens but %zu follow, to byte %zu; the file was cut short or added to, so "
-            "copy "
-            "or tokenize it again",
+            "copy or tokenize it again",
             f->path, f->count, (f->size - f->offset) / f->width, f->size);
 }
 
@@ -228,8 +227,10 @@ static inline void add_path(DataFiles *files, const char *path, const DataFiles 
         files->skipped++;
         return;
     }
-    for (const Ancestor *a = up; a; a = a->up)
+    size_t depth = 0;
+    for (const Ancestor *a = up; a; a = a->up, depth++)
         if (same_file(a->info, &info)) return;
+    if (depth > MAX_FOLDER_DEPTH) die("%s is over %d folders deep; move it up", path, MAX_FOLDER_DEPTH);
     for (size_t i = 0; except && i < except->count; i++)
         if (same_file(&except->at[i].info, &info)) return;
 

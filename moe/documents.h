@@ -1,5 +1,4 @@
-// Streams the documents of text and JSONL files past all threads, in bounded memory. A text file or a JSONL line is
-// one.
+// Streams the documents, each a text file or a JSONL line, past all threads in bounded memory.
 //
 // One thread cuts the files into chunks, at the end of a line or where no token can be affected. All threads work on a
 // round of chunks, and then the results are taken in order.
@@ -51,7 +50,13 @@ static inline bool next_chunk(Cutter *k, Chunk *c) {
     *c = (Chunk){k->file, k->rest.at, k->rest.size};
     size_t cut = 0;
     while (!cut && !c->ends_file) {
-        size_t more = min_size(max_size(CHUNK_BYTES, c->size), 2 * (f->size - k->reader.at) + 16);
+        if (c->size > MAX_TEXT_BYTES)
+            die("%s has a %s of over %s; %s", f->path, f->kind == TEXT ? "stretch with no end of a word" : "line",
+                human_bytes(MAX_TEXT_BYTES).s,
+                f->kind == TEXT ? "is it text?"
+                                : "each line must be one document, which `jq -c '.[]'` makes of a list");
+        size_t more = min_size(max_size(CHUNK_BYTES, min_size(c->size, MAX_TEXT_BYTES - c->size)),
+                               2 * (f->size - k->reader.at) + 16);
         c->text = reallocate(c->text, c->size + more + 1, 1);
         c->size += read_text(&k->reader, c->text + c->size, more);
         c->ends_file = k->reader.at == f->size;
@@ -72,9 +77,7 @@ static inline bool next_chunk(Cutter *k, Chunk *c) {
 static inline Text missing_text(const Json *record, const char *key) {
     Text keys = {""};
     for (const Json *j = record->first; j && strlen(keys.s) < 200; j = j->next)
-        if (j->type == JSON_STRING)
-            keys =
-                text("%s%s%.*s", keys.s, *keys.s ? ", " : "", (int)min_size(strcspn(j->key, "\n\r\x1B"), 40), j->key);
+        if (j->type == JSON_STRING) keys = text("%s%s%.40s", keys.s, *keys.s ? ", " : "", j->key);
     return text("has no string \"%.100s\"; name the field that holds the text with --text-key (its strings are: %s)",
                 key, *keys.s ? keys.s : "none");
 }

@@ -3,6 +3,7 @@
 #include "base.h"
 #include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -17,11 +18,24 @@ typedef struct {
     Text path;
 } File;
 
+enum { MAX_TEXT_BYTES = 100000000 }; // of a file, header or line that is held whole; it is safetensors' limit too
+
+static inline void guard_files(void) {
+    signal(SIGXFSZ, SIG_IGN);      // a limit on file size is then a failed write, with a message
+    for (int fd = 0; fd < 3; fd++) // or a file would take the place of a closed stdout, and be printed into
+        if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+}
+
 static inline bool exists(const char *path) { return access(path, F_OK) == 0; }
 
 static inline bool is_folder(const char *path) {
     struct stat s;
     return stat(path, &s) == 0 && S_ISDIR(s.st_mode);
+}
+
+static inline bool is_link(const char *path) {
+    struct stat s;
+    return lstat(path, &s) == 0 && S_ISLNK(s.st_mode);
 }
 
 static inline bool is_glob(const char *path) { return strpbrk(path, "*?[") && !exists(path); }
@@ -86,8 +100,9 @@ static inline void read_at(const File *f, void *out, size_t size, size_t offset)
 static inline Bytes read_file(const char *path) {
     File f = open_to_read(path);
     Bytes b = {NULL, file_size(&f)};
-    if (b.size > 1 << 28)
-        die("%s: %s is too large for this kind of file; check the path", path, human_bytes((double)b.size).s);
+    if (b.size > MAX_TEXT_BYTES)
+        die("%s has %s, and this kind of file may have %s; check the path", path, human_bytes((double)b.size).s,
+            human_bytes(MAX_TEXT_BYTES).s);
     b.at = allocate(b.size + 1, 1);
     read_at(&f, b.at, b.size, 0);
     close(f.fd);
@@ -152,12 +167,19 @@ static inline void write_shared(const File *f, const void *data, size_t size, si
     fcntl(f->fd, F_SETLK, &lock);
 }
 
-static inline void sync_and_close(const File *f) { check_write(fsync(f->fd) == 0 && close(f->fd) == 0, f->path.s); }
+static inline bool sync_to_disk(int fd) {
+#ifdef F_FULLFSYNC // macOS's fsync leaves the data in the drive's cache
+    if (fcntl(fd, F_FULLFSYNC) == 0) return true;
+#endif
+    return fsync(fd) == 0;
+}
+
+static inline void sync_and_close(const File *f) { check_write(sync_to_disk(f->fd) && close(f->fd) == 0, f->path.s); }
 
 // Makes the folder's names durable. Some file systems cannot, and say so with EINVAL.
 static inline void sync_folder(const char *path) {
     int fd = open(path, O_RDONLY);
-    check_write(fd >= 0 && (fsync(fd) == 0 || errno == EINVAL), path);
+    check_write(fd >= 0 && (sync_to_disk(fd) || errno == EINVAL), path);
     close(fd);
 }
 

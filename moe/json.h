@@ -1,7 +1,6 @@
 // JSON: a strict reader into a tree, and a writer.
 #pragma once
 #include "files.h"
-#include "utf8.h"
 #include <ctype.h>
 
 typedef enum { JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } JsonType;
@@ -15,7 +14,7 @@ typedef struct Json {
     struct Json *first, *next;
 } Json;
 
-enum { JSON_MAX_DEPTH = 64 };
+enum { JSON_MAX_DEPTH = 64, JSON_MAX_VALUES = 4000000 }; // a value takes about 100 bytes
 
 static void json_free(Json *j) {
     for (Json *next; j; j = next) {
@@ -78,6 +77,22 @@ static char *json_parse_string(JsonParser *p, size_t *size) {
     return string;
 }
 
+static bool json_skip_digits(JsonParser *p) {
+    size_t count = strspn(p->at, "0123456789");
+    return p->at += count, count > 0;
+}
+
+// strtod takes more than JSON does, and a number is written again as it was spelled.
+static bool json_skip_number(JsonParser *p) {
+    p->at += *p->at == '-';
+    if (*p->at == '0') p->at++;
+    else if (!json_skip_digits(p)) return false;
+    if (*p->at == '.' && (p->at++, !json_skip_digits(p))) return false;
+    if (*p->at != 'e' && *p->at != 'E') return true;
+    p->at += 1 + (p->at[1] == '+' || p->at[1] == '-');
+    return json_skip_digits(p);
+}
+
 static void json_parse_scalar(JsonParser *p, Json *j) {
     const char *start = p->at;
     if (json_accept(p, "true")) j->type = JSON_BOOL, j->number = 1;
@@ -85,19 +100,16 @@ static void json_parse_scalar(JsonParser *p, Json *j) {
     else if (p->as_python && (json_accept(p, "NaN") || json_accept(p, "Infinity") || json_accept(p, "-Infinity")))
         j->type = JSON_NULL;
     else if (!json_accept(p, "null")) {
-        char *end;
         j->type = JSON_NUMBER;
-        j->number = strtod(start, &end);
-        p->at += strspn(start, "+-.0123456789eE");
-        if (end != p->at || !isdigit((unsigned char)start[*start == '-']))
-            p->error = "a value is missing or misspelled";
+        j->number = strtod(start, NULL);
+        if (!json_skip_number(p)) p->error = "a value is missing or misspelled";
     }
     j->string = memcpy(allocate((size_t)(p->at - start) + 1, 1), start, (size_t)(p->at - start));
 }
 
 static Json *json_parse_value(JsonParser *p, size_t depth) {
     Json *j = allocate(1, sizeof *j);
-    if (depth > JSON_MAX_DEPTH) p->error = "it is nested too deeply";
+    if (depth > JSON_MAX_DEPTH) p->error = "it is nested over 64 deep";
     else if (json_accept(p, "\"")) j->type = JSON_STRING, j->string = json_parse_string(p, &j->size);
     else if (json_accept(p, "[")) j->type = JSON_ARRAY;
     else if (json_accept(p, "{")) j->type = JSON_OBJECT;
@@ -119,8 +131,21 @@ static Json *json_parse_value(JsonParser *p, size_t depth) {
     return j;
 }
 
+// A value follows each comma and opening bracket. They are counted before any takes memory.
+static bool json_is_too_large(Bytes source) {
+    size_t values = 0;
+    bool quoted = false;
+    for (size_t i = 0; source.size > JSON_MAX_VALUES && i < source.size; i++) {
+        char c = source.at[i];
+        quoted ^= c == '"', i += quoted && c == '\\';
+        values += !quoted && (c == ',' || c == '[' || c == '{');
+    }
+    return values > JSON_MAX_VALUES;
+}
+
 // The text must be one object. Returns NULL if it is not.
 static Json *json_parse_whole(JsonParser *p, Bytes source) {
+    if (json_is_too_large(source)) return p->error = "it has over 4 million values", NULL;
     json_accept(p, "\xEF\xBB\xBF");
     Json *j = json_parse_value(p, 0);
     if (!p->error && j->type != JSON_OBJECT) p->error = "it is not an object";
@@ -195,22 +220,25 @@ static Text json_real(double x) {
     return strpbrk(t.s, ".e") ? t : text("%s.0", t.s);
 }
 
-static void json_write_string(FILE *f, const char *s) {
+// A byte that is not UTF-8 becomes the replacement character.
+static void json_write_bytes(FILE *f, const char *s, size_t left) {
     fputc('"', f);
-    for (size_t left = strlen(s), length; left; s += length, left -= length) {
+    for (size_t length; left; s += length, left -= length) {
         uint32_t code;
         length = max_size(utf8_decode(&code, s, left), 1);
         if (code == '"' || code == '\\') fprintf(f, "\\%c", *s);
         else if (code == '\n') fputs("\\n", f);
-        else if (code < ' ' || code == REPLACEMENT_CHARACTER) fprintf(f, "\\u%04x", (unsigned)code);
+        else if (is_control(code) || code == REPLACEMENT_CHARACTER) fprintf(f, "\\u%04x", (unsigned)code);
         else fwrite(s, 1, length, f);
     }
     fputc('"', f);
 }
 
+static void json_write_string(FILE *f, const char *s) { json_write_bytes(f, s, strlen(s)); }
+
 // A value that was read, on one line.
 static void json_write(FILE *f, const Json *j) {
-    if (j->type == JSON_STRING) json_write_string(f, j->string);
+    if (j->type == JSON_STRING) json_write_bytes(f, j->string, j->size);
     else if (j->string) fputs(j->string, f);
     if (j->string) return;
     fputc(j->type == JSON_ARRAY ? '[' : '{', f);

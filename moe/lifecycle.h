@@ -6,17 +6,23 @@
 // ---------------------------------------------------------------------------------------------------------------------
 // Starting
 
+// Unlike every other random number, this is new each time.
+static uint64_t fresh_bits(void) {
+    return random_bits(random_bits(host_key(), (uint64_t)getpid()), (uint64_t)(now() * 1e9));
+}
+
 static void prepare_output(Run *run) {
     Options *o = &run->options;
-
+    if (!run->resumed) run->progress.run_id = fresh_bits() >> 12; // so that JSON holds it exactly
     if (!run->log.file) {
         if (holds_run(o->out)) die("another train_moe has started in %s; choose another --out", o->out);
         make_folders(o->out);
         log_open(&run->log, o->out);
     }
     log_rewind(&run->log, run->progress.step);
-    clear_after(o->out, run->progress.step);
+    go_back_to(o->out, run->progress.step);
     claim_tokens(run);
+    keep_own_source(run);
     Bytes printed;
     FILE *f = print_into(&printed);
     write_settings(f, o, &run->plan);
@@ -32,7 +38,7 @@ static void open_output(Run *run) {
     if (!world.rank) prepare_output(run);
     if (world.ranks == 1) return;
 
-    uint64_t nonce = random_bits((uint64_t)getpid(), (uint64_t)(now() * 1e9));
+    uint64_t nonce = fresh_bits();
     if (!world.rank) write_file(launch_file(o->out, nonce).s, (Bytes){"", 0});
     broadcast(&nonce, sizeof nonce);
     Text path = launch_file(o->out, nonce);
@@ -46,7 +52,8 @@ static void open_output(Run *run) {
 static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     Options *o = &run->options;
     setvbuf(stdout, NULL, _IOLBF, 0);
-    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+    guard_files();
+    signal(SIGPIPE, SIG_IGN); // a closed pager must not cost the run
     find_launcher();
     *run = (Run){options_parse(argc, argv), .program = argv[0], .device.plan = &run->plan};
     if (o->help && !world.rank) print_help();
@@ -58,6 +65,8 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     choose_model(run);
     check_same_flags(o); // again, for what they took from files
     if (run->resumed && run->progress.step >= o->steps && !o->dry_run) {
+        fputs(run->notes.at, stdout);
+        if (!world.rank) point_latest(o->out, run->progress.step); // it may have been killed just before that
         printf("%s has finished, at step %zu; a larger --steps trains it on, and --init evaluates or samples it\n",
                o->out, run->progress.step);
         return false;
@@ -68,6 +77,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
         print_dry_run(run);
         return false;
     }
+    if (*run->origin.s) check_can_open(run->origin.s);
     open_data(run);
     if (isnan(o->peak_tflops))
         o->peak_tflops = o->device == DEVICE_CUDA ? sum_real(gpu_peak_tflops(run->card.name)) / (double)world.ranks
@@ -84,7 +94,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     run->targets = allocate(o->micro_batch * o->seq_len, sizeof(int));
     run->load = allocate(moe_layers(&o->model) * o->model.experts, sizeof *run->load);
 
-    catch_signals(o->steps > 0);
+    if (o->steps) on_stop_signals(on_signal);
     barrier(); // any rank may still refuse the run, or be slow to load its weights
     if (o->steps || o->out) open_output(run);
     print_banner(run);
@@ -137,6 +147,7 @@ static int run_finish(Run *run) {
     options_free(&run->saved);
     plan_free(&run->plan);
     free(run->notes.at);
+    free(run->kept_source.at);
     free(run->inputs);
     free(run->targets);
     free(run->load);

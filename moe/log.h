@@ -9,6 +9,7 @@ typedef struct {
     size_t step, tokens;
     size_t position; // sequences taken from the data
     double elapsed;  // seconds, over all the times that it ran
+    size_t run_id;   // drawn at its first start, to tell its checkpoints from another run's
 } Progress;
 
 typedef struct {
@@ -52,7 +53,7 @@ static void log_rewind(Log *log, size_t step) {
 }
 
 // A checkpoint must not outlast the records that led to it.
-static void log_sync(Log *log) { check_write(!log->file || fsync(fileno(log->file)) == 0, log->path.s); }
+static void log_sync(Log *log) { check_write(!log->file || sync_to_disk(fileno(log->file)), log->path.s); }
 
 static void record_begin(Log *log, const Progress *progress) {
     fprintf(log->file, "{\"step\": %zu, \"tokens\": %zu, \"elapsed_s\": %.3f", progress->step, progress->tokens,

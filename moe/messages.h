@@ -13,7 +13,7 @@ static void print_model(const Run *run) {
     printf("\nparameters  %s in total, %s active for each token\n", human_count((double)run->plan.tensors.params).s,
            human_count((double)run->plan.tensors.active_params).s);
     if (*run->origin.s)
-        printf("%-11s %s\n", run->resumed ? "resumed" : is_upcycled(run) ? "upcycled" : "weights", run->origin.s);
+        say(stdout, "%-11s %s", run->resumed ? "resumed" : is_upcycled(run) ? "upcycled" : "weights", run->origin.s);
 }
 
 static void print_ranks(const Seat *seats, Layout layout, size_t experts) {
@@ -50,8 +50,7 @@ static void print_gpu(const Run *run) {
     printf("checked     one small step against the CPU model, in %.2f s\n", run->check_seconds);
     if (*run->why_cublas.s)
         printf("warning     our grouped GEMM is wrong on this card, so cuBLAS runs the experts, more slowly. Please "
-               "report "
-               "that %s\n",
+               "report that %s\n",
                run->why_cublas.s);
     if (card->wgmma && run->plan.config.experts && run->plan.gemm == GEMM_AUTO)
         puts("note        --gemm wgmma uses this card's faster tensor-core instructions, but has so far only been "
@@ -68,7 +67,7 @@ static void print_files(const DataFiles *files) {
         for (size_t i = 0; i < files->count; i++) count += files->at[i].kind == kind;
         if (count) printf("%s %zu %s file%s", printed++ ? "," : "", count, kinds[kind], count > 1 ? "s" : "");
     }
-    printf("%s%s\n", files->skipped ? "; " : "", files->skipped ? skipped_text(files).s : "");
+    say(stdout, "%s%s", files->skipped ? "; " : "", files->skipped ? skipped_text(files).s : "");
     if (files->texts && files->texts < files->count)
         puts("warning     --data has both text and tokens; if the one is made of the other, it is trained on twice");
 }
@@ -83,9 +82,9 @@ static void print_banner(const Run *run) {
     if (world.launcher || world.forked) print_ranks(run->seats, run->plan.layout, o->model.experts);
     if (o->steps) {
         size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
-        printf("data        %s: %s tokens to train on, %s to validate on", o->data ? o->data : run->data.files.at->path,
-               human_count((double)run->loader.stream.tokens).s, human_count((double)run->validation.tokens).s);
-        putchar('\n');
+        say(stdout, "data        %s: %s tokens to train on, %s to validate on",
+            o->data ? o->data : run->data.files.at->path, human_count((double)run->loader.stream.tokens).s,
+            human_count((double)run->validation.tokens).s);
         if (o->data) print_files(&run->data.files);
         printf("plan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
                (double)sequences / (double)stream_sequences(run->loader.stream, o->seq_len));
@@ -93,12 +92,13 @@ static void print_banner(const Run *run) {
         putchar('\n');
     }
     const Tokenizer *t = &run->tokenizer;
-    if (t->bpe && !is_byte_tokenizer(t->bpe)) printf("tokenizer   %s: %zu ids\n", t->path.s, t->size);
+    if (t->bpe && !is_byte_tokenizer(t->bpe)) say(stdout, "tokenizer   %s: %zu ids", t->path.s, t->size);
     if (!has_tokenizer(t)) puts("note        there is no tokenizer, so none is saved and nothing is sampled");
-    else if (!t->bpe) printf("note        the tokenizer has %s, so it is saved but nothing is sampled\n", t->feature.s);
+    else if (!t->bpe)
+        say(stdout, "note        the tokenizer has %s, so it is saved but nothing is sampled", t->feature.s);
     for (size_t i = 0; i < 2; i++) {
         Text warning = encoding_warning(i ? &run->val_data.files : &run->data.files);
-        if (*warning.s) printf("warning     %s\n", warning.s);
+        if (*warning.s) say(stdout, "warning     %s", warning.s);
     }
     if (run->assumes_bytes)
         puts(

@@ -76,7 +76,7 @@ static const Option option_table[] = {
     {"no-shuffle",     SWITCH, AT(no_shuffle),           "false", "take the sequences in order"},
     {"Optimiser"},
     {"steps",          COUNT,  AT(steps),                "600",   "updates in the whole run; 0 only evaluates and samples", 0, 1e12},
-    {"lr",             REAL,   AT(lr),                   "auto",  "peak learning rate; auto is 0.5 / --dim, or a tenth of that under --init", 0, 1e38},
+    {"lr",             REAL,   AT(lr),                   "auto",  "peak learning rate; auto is 0.5 / --dim, half that if tied, and a tenth under --init", 0, 1e38},
     {"min-lr",         REAL,   AT(min_lr),               "auto",  "learning rate at the last step; auto is a tenth of --lr", 0, 1e38},
     {"warmup",         COUNT,  AT(warmup),               "auto",  "steps of linear warm-up; auto is a twentieth of the run, up to 2000", 0, 1e12},
     {"schedule",       CHOICE, AT(schedule),             "wsd",   "the rate after warm-up", .choices = "constant|cosine|wsd"},
@@ -118,6 +118,11 @@ static_assert(sizeof(Family) == sizeof(int) && sizeof(Schedule) == sizeof(int), 
 
 static bool is_model_flag(const Option *option) { return option->field < sizeof(Config); }
 
+static bool is_string(const Option *option) { return option->type == PATH || option->type == STRING; }
+static const char *string_of(const Options *o, const Option *option) {
+    return *(char *const *)((const char *)o + option->field);
+}
+
 static size_t option_row(const Options *o, const void *field) {
     size_t row = 0;
     while (option_table[row].type == HEADING || (const char *)o + option_table[row].field != field) row++;
@@ -154,7 +159,7 @@ static int parse_choice(const Option *option, const char *choices, const char *v
 static void option_set(Options *o, const Option *option, const char *value) {
     void *field = (char *)o + option->field;
     bool automatic = value && equal(value, "auto") && option->initial && equal(option->initial, "auto");
-    if (option->type == PATH || option->type == STRING) {
+    if (is_string(option)) {
         if (option->type == PATH && value && !*value) die("--%s is empty; give it a path", option->flag);
         free(*(char **)field);
         *(char **)field = value ? copy_string(value) : NULL;
@@ -175,7 +180,7 @@ static Text option_get(const Options *o, const Option *option) {
     case REAL: return isnan(*(const double *)field) ? text("auto") : json_real(*(const double *)field);
     case CHOICE: return choice_name(option->choices, *(const int *)field);
     case SWITCH: return text("%s", *(const bool *)field ? "true" : "false");
-    default: return text("%.1000s", *(char *const *)field ? *(char *const *)field : "none");
+    default: return text("%.1000s", string_of(o, option) ? string_of(o, option) : "none");
     }
 }
 
@@ -254,7 +259,7 @@ static Options options_parse(int argc, char **argv) {
 
 static void options_free(Options *o) {
     FOR_OPTIONS(option)
-        if (option->type == PATH || option->type == STRING) option_set(o, option, NULL);
+        if (is_string(option)) option_set(o, option, NULL);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -275,16 +280,32 @@ static Text saved_path(const char *path) {
     return text("%s%s", escaped.s, path);
 }
 
+// JSON cannot hold a path that is not UTF-8, so its very bytes follow in hexadecimal, as "data_hex" does "data".
+static void write_string_option(JsonWriter *w, const char *key, const char *s) {
+    json_put_string(w, key, s);
+    if (is_utf8(s)) return;
+    fputc('"', json_key(w, text("%s_hex", key).s));
+    for (; *s; s++) fprintf(w->f, "%02x", (unsigned char)*s);
+    fputc('"', w->f);
+}
+
+static void set_from_hex(Options *o, const Option *option, const char *hex) {
+    size_t size = strlen(hex) / 2;
+    char *s = allocate(size + 1, 1);
+    for (size_t i = 0; i < size; i++) s[i] = (char)strtoul((char[]){hex[2 * i], hex[2 * i + 1], 0}, NULL, 16);
+    option_set(o, option, s);
+    free(s);
+}
+
 static void options_write(JsonWriter *w, const Options *o) {
     FOR_OPTIONS(option) {
-        FILE *f = json_key(w, option_key(option).s);
-        Text value = option_get(o, option);
-        bool is_string = option->type == PATH || option->type == STRING;
-        const char *string = is_string ? *(char *const *)((const char *)o + option->field) : value.s;
-        if (!string) fputs("null", f);
-        else if (option->type == PATH) json_write_string(f, saved_path(string).s);
-        else if (is_string || option->type == CHOICE || equal(string, "auto")) json_write_string(f, string);
-        else fputs(string, f);
+        Text key = option_key(option), value = option_get(o, option);
+        const char *string = is_string(option) ? string_of(o, option) : value.s;
+        if (!string) fputs("null", json_key(w, key.s));
+        else if (option->type == PATH) write_string_option(w, key.s, saved_path(string).s);
+        else if (is_string(option) || option->type == CHOICE || equal(string, "auto"))
+            write_string_option(w, key.s, string);
+        else fputs(string, json_key(w, key.s));
     }
     size_t count = 0;
     fputc('[', json_key(w, "given"));
@@ -299,7 +320,9 @@ static Options options_read(const Json *settings) {
     const Json *list = json_get(settings, "given");
     FOR_OPTIONS(option) {
         const Json *value = json_get(settings, option_key(option).s);
-        option_set(&o, option, value && value->string ? value->string : option->initial);
+        const char *hex = json_text(json_get(settings, text("%s_hex", option_key(option).s).s));
+        if (*hex) set_from_hex(&o, option, hex);
+        else option_set(&o, option, value && value->string ? value->string : option->initial);
         for (const Json *key = list ? list->first : NULL; key; key = key->next)
             if (equal(json_text(key), option_key(option).s)) o.typed[option - option_table] = true;
     }
@@ -307,7 +330,5 @@ static Options options_read(const Json *settings) {
 }
 
 static void option_copy(Options *to, const Options *from, const Option *option) {
-    if (option->type == PATH || option->type == STRING)
-        option_set(to, option, *(char *const *)((const char *)from + option->field));
-    else option_set(to, option, option_get(from, option).s);
+    option_set(to, option, is_string(option) ? string_of(from, option) : option_get(from, option).s);
 }

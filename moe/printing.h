@@ -1,6 +1,6 @@
 // Prints the bytes of tokens as whole characters that are safe for a terminal.
 #pragma once
-#include "utf8.h"
+#include "base.h"
 
 // The bytes of a character that is not yet complete.
 typedef struct {
@@ -17,7 +17,7 @@ static void print_byte(FILE *f, Pending *p, int byte) {
         size_t length = utf8_decode(&code, p->bytes, p->count);
         if (!length && byte >= 0) return;
         length = max_size(length, 1);
-        bool control = (code < ' ' && code != '\n' && code != '\t') || (code >= 0x7F && code < 0xA0);
+        bool control = is_control(code) && code != '\n' && code != '\t';
         char character[4];
         fwrite(character, 1, utf8_encode(character, control ? REPLACEMENT_CHARACTER : code), f);
         memmove(p->bytes, p->bytes + length, p->count -= length);

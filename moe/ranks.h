@@ -83,8 +83,7 @@ static void connect_ranks(Options *o, const Card *card) {
             card->visible);
     if (!cuda_model()->connect)
         die("%zu GPUs need NCCL, which this build lacks; install libnccl-dev or the wheel nvidia-nccl-cu12 or -cu13, "
-            "or set "
-            "NCCL_HOME, and make again",
+            "or set NCCL_HOME, and make again",
             world.ranks);
     if (!world.forked && !o->out)
         die("GPU ranks from a launcher find each other through --out; give a folder that all of them share, or "

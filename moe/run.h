@@ -26,7 +26,8 @@ typedef struct {
     Bytes notes; // lines for the banner, from before it
 
     Corpus data, val_data;
-    Text caches[2]; // their files in OUT/tokens/, or ""
+    Bytes kept_source; // the data of a run on our own source, as that was when it began
+    Text caches[2];    // their files in OUT/tokens/, or ""
     DataMark mark;
     Loader loader;
     Stream validation;

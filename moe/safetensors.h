@@ -1,5 +1,6 @@
 // Reading safetensors files: a 64-bit length, a JSON header that names each tensor, and their data back to back.
 #pragma once
+#include "../tokenizer/tables.h"
 #include "json.h"
 
 typedef struct {
@@ -21,7 +22,7 @@ typedef struct {
     size_t file_count, count;
 } Archive;
 
-enum { MAX_HEADER_BYTES = 100000000 }; // the format's own limit
+enum { MAX_TENSORS = 500000, MAX_ARCHIVE_FILES = 1000 }; // all the files are open at once
 
 static Text shape_text(Shape shape) {
     Text t = {"["};
@@ -54,8 +55,10 @@ static void archive_add(Archive *a, const char *path) {
     read_at(&f, &header_size, min_size(size, 8), 0);
     if (memcmp(&header_size, "version ", 8) == 0)
         die("%s is a Git LFS pointer; fetch the weights with `git lfs pull`", path);
-    if (size < 8 || header_size > min_size(size - 8, MAX_HEADER_BYTES))
-        die("%s is not a safetensors file, or was cut short; copy it again", path);
+    if (size < 8 || header_size > size - 8) die("%s is not a safetensors file, or was cut short; copy it again", path);
+    if (header_size > MAX_TEXT_BYTES)
+        die("%s has a header of over %s, which no safetensors file may; copy it again", path,
+            human_bytes(MAX_TEXT_BYTES).s);
     Bytes source = {allocate(header_size + 1, 1), header_size};
     read_at(&f, source.at, header_size, 8);
     Text why;
@@ -64,6 +67,7 @@ static void archive_add(Archive *a, const char *path) {
 
     size_t data_size = size - 8 - header_size, entries = 0;
     for (const Json *entry = header->first; entry; entry = entry->next) entries++;
+    if (a->count + entries > MAX_TENSORS) die("%s makes over %d tensors; use a smaller model", path, MAX_TENSORS);
     a->tensors = reallocate(a->tensors, a->count + entries, sizeof *a->tensors);
     for (const Json *entry = header->first; entry; entry = entry->next) {
         if (equal(entry->key, "__metadata__")) continue;
@@ -79,28 +83,32 @@ static void archive_add(Archive *a, const char *path) {
     free(source.at);
 }
 
+// The files that an index lists, which lie beside it.
+static void archive_add_listed(Archive *a, const char *path) {
+    Json *index = json_read(path);
+    const Json *map = json_get(index, "weight_map");
+    if (!map || !map->first) die("%s has no \"weight_map\"; copy it again", path);
+    Words names = {0};
+    for (const Json *entry = map->first; entry; entry = entry->next) {
+        const char *name = json_text(entry);
+        if (!*name || strchr(name, '/') || equal(name, "..") || strlen(name) > 255)
+            die("%s: \"%.200s\" is not a file in the same folder; mend it", path, name);
+        add_word(&names, name, strlen(name));
+        if (names.count > MAX_ARCHIVE_FILES)
+            die("%s lists over %d files; save the model in fewer", path, MAX_ARCHIVE_FILES);
+    }
+    for (const Word *w = names.at; w < names.at + names.count; w++)
+        archive_add(a, text("%s/%.*s", folder_of(path).s, (int)w->size, spelling(&names, w)).s);
+    words_free(&names), json_free(index);
+}
+
 // `path` is a file, or stands for those that the index beside it lists.
 static Archive archive_open(const char *path) {
     static_assert(offsetof(Stored, name) == 0, "by_name compares them");
     Archive a = {0};
-    Text index_path = text("%s.index.json", path);
-    if (exists(path) || !exists(index_path.s)) {
-        archive_add(&a, path);
-    } else {
-        Json *index = json_read(index_path.s);
-        const Json *map = json_get(index, "weight_map");
-        if (!map || !map->first) die("%s has no \"weight_map\"; copy it again", index_path.s);
-        for (const Json *entry = map->first; entry; entry = entry->next) {
-            const char *name = json_text(entry);
-            if (!*name || strchr(name, '/'))
-                die("%s: \"%.200s\" is not a file in the same folder; mend it", index_path.s, name);
-            Text file = text("%.*s/%s", (int)(strrchr(path, '/') - path), path, name);
-            size_t i = 0;
-            while (i < a.file_count && !equal(a.files[i].path.s, file.s)) i++;
-            if (i == a.file_count) archive_add(&a, file.s);
-        }
-        json_free(index);
-    }
+    Text index = text("%s.index.json", path);
+    if (exists(path) || !exists(index.s)) archive_add(&a, path);
+    else archive_add_listed(&a, index.s);
     qsort(a.tensors, a.count, sizeof *a.tensors, by_name);
     return a;
 }

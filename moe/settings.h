@@ -112,6 +112,8 @@ static void check_family(const Config *c) {
         die("a dense --family mixtral (llama) needs --heads to divide --dim; change them, or use --family qwen3_moe");
 }
 
+enum { MAX_EXPERTS_IN_ALL = 1 << 17 }; // each is three of MAX_TENSORS
+
 static void check_model(const Config *c) {
     Options probe = {.model = *c};
     FOR_OPTIONS(option) // a config.json and the rules above have the same limits as the flags
@@ -126,8 +128,10 @@ static void check_model(const Config *c) {
             c->dense_layers, c->layers);
     if (c->experts && !c->expert_dim) die("--expert-dim is 0; give the experts a width");
     if (c->dense_layers && !c->dense_dim) die("--dense-dim is 0; give the dense layers a width");
-    if (3. * (double)c->layers * (double)c->experts * (double)c->expert_dim * (double)c->dim > 1e16)
-        die("the experts would have over 1e16 parameters; lower --experts, --expert-dim or --layers");
+    if (moe_layers(c) * c->experts > MAX_EXPERTS_IN_ALL)
+        die("--layers x --experts is over %d, which no checkpoint could list; lower either", MAX_EXPERTS_IN_ALL);
+    if (3. * (double)c->layers * (double)c->experts * (double)c->expert_dim * (double)c->dim > 1e15)
+        die("the experts would have over 1e15 parameters; lower --experts, --expert-dim or --layers");
 }
 
 static size_t gcd(size_t a, size_t b) { return b ? gcd(b, a % b) : a; }
@@ -159,7 +163,7 @@ static void print_changes(const Options *o, const Options *saved) {
         Text was = option_get(saved, option), is = option_get(o, option);
         bool same = equal(was.s, is.s) ||
                     (option->type == PATH && (equal(was.s, saved_path(is.s).s) || same_place(was.s, is.s)));
-        if (!same) printf("changed     --%s from %s to %s\n", option->flag, was.s, is.s);
+        if (!same) say(stdout, "changed     --%s from %s to %s", option->flag, was.s, is.s);
     }
 }
 
@@ -169,7 +173,8 @@ static void training_defaults(Options *o) {
     bool biased = families[c->family].sigmoid;
     real_default(&o->aux_loss, biased ? 1e-4 : 1e-2);
     real_default(&o->bias_rate, biased ? 1e-3 : 0);
-    real_default(&o->lr, (o->init ? 0.05 : 0.5) / (double)c->dim); // Adam's best rate falls about as 1 / width
+    // Adam's best rate falls about as 1 / width. docs/learning.md has the runs behind the first two factors.
+    real_default(&o->lr, (!o->init ? (c->tie_embeddings ? 0.25 : 0.5) : 0.05) / (double)c->dim);
     real_default(&o->min_lr, o->lr / 10);
     count_default(&o->seq_len, o->init && c->max_positions ? min_size(c->max_positions, 2048) : 128);
     count_default(&o->warmup, min_size(o->steps / 20, 2000));

@@ -26,10 +26,5 @@ static void on_stop_signals(void (*handler)(int)) {
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, NULL); // but not under nohup
 }
 
-static void catch_signals(bool training) {
-    signal(SIGPIPE, SIG_IGN); // a closed pager must not cost the run
-    if (training) on_stop_signals(on_signal);
-}
-
 // All ranks must ask together, and get one answer.
 static bool stop_requested(void) { return on_any_rank(stop_signal != 0); }

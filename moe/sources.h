@@ -119,8 +119,8 @@ static void recall_flags(Run *run, FILE *notes) {
     Json *settings = json_read(path.s);
     run->saved = options_read(settings);
     inherit_settings(&run->options, &run->saved, false, false);
-    fprintf(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s\n",
-            path.s);
+    say(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s",
+        path.s);
     json_free(settings);
 }
 
@@ -141,7 +141,7 @@ static void choose_model(Run *run) {
     bool occupied = o->out && !o->dry_run && !world.rank && holds_run(o->out);
     if (occupied && !o->resume)
         die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
-    if (occupied) log_open(&run->log, o->out); // lock it before reading it
+    if (occupied) log_open(&run->log, o->out), remove_unfinished(o->out); // lock it before reading it
     size_t step = o->resume ? newest_whole_checkpoint(o->out, true, notes) : SIZE_MAX;
     if (o->resume && step == SIZE_MAX) recall_flags(run, notes);
     if (step != SIZE_MAX) start_from_checkpoint(run, step);
@@ -160,7 +160,8 @@ static void choose_model(Run *run) {
 // The check of their ids would pass under any tokenizer that is large enough.
 static void check_tokenizers_beside(const DataFiles *files, const Tokenizer *ours) {
     Text checked = {""};
-    for (const DataFile *f = files->at; ours->size && f < files->at + files->count; f++) {
+    for (size_t i = 0; ours->size && i < files->count; i++) {
+        const DataFile *f = &files->at[i];
         if (f->kind != TOKENS || equal(checked.s, folder_of(f->path).s)) continue;
         checked = folder_of(f->path);
         Tokenizer theirs = tokenizer_in(checked.s);
@@ -183,8 +184,7 @@ static void choose_tokenizer(Run *run) {
         die("the tokenizer is not the same here as on rank 0; give every rank the same files");
     if (has_text && has_tokens && (!t->bpe || is_byte_tokenizer(t->bpe)) && o->model.vocab != BYTE_VOCAB)
         die("--data and --val-data mix token files with text, which is read as bytes; give only one kind, or the "
-            "--tokenizer "
-            "that made the tokens");
+            "--tokenizer that made the tokens");
     if (has_tokenizer(t)) return;
     if (has_tokens && fresh && !o->config && !given(o, &o->model.vocab))
         die("token files do not record their vocabulary; give their --tokenizer, or its size with --vocab");
@@ -237,9 +237,23 @@ static Corpus find_corpus(const Options *o, const char *flag, const char *patter
     return corpus_of(files);
 }
 
-static Corpus own_corpus(const Options *o) {
+// Our source changes with every edit and release, so a run on it keeps a copy to resume with.
+static Text kept_source_path(const Options *o) { return text("%s/tokens/own-source.txt", o->out); }
+
+static void keep_own_source(const Run *run) {
+    const Options *o = &run->options;
+    if (o->data || !o->steps || o->no_save || run->kept_source.at) return;
+    make_folders(folder_of(kept_source_path(o).s).s);
+    write_file(kept_source_path(o).s, (Bytes){(char *)own_source, sizeof own_source});
+}
+
+static Corpus own_corpus(Run *run) {
+    const Options *o = &run->options;
+    Bytes source = {(char *)own_source, sizeof own_source};
+    if (run->progress.step && exists_for_rank_0(kept_source_path(o).s))
+        source = run->kept_source = read_file(kept_source_path(o).s);
     DataFiles files = {.texts = 1, .text_key = o->text_key};
-    PUSH(files, (DataFile){copy_string("our own source"), .memory = own_source, .size = sizeof own_source});
+    PUSH(files, (DataFile){copy_string("our own source"), .memory = source.at, .size = source.size});
     return corpus_of(files);
 }
 
@@ -250,10 +264,10 @@ static void open_data(Run *run) {
     bool same = o->data && o->val_data &&
                 (same_place(o->data, o->val_data) || equal(saved_path(o->data).s, saved_path(o->val_data).s));
     run->data =
-        o->data || !o->steps ? find_corpus(o, "--data", o->data, same ? NULL : &run->val_data.files) : own_corpus(o);
+        o->data || !o->steps ? find_corpus(o, "--data", o->data, same ? NULL : &run->val_data.files) : own_corpus(run);
     choose_tokenizer(run);
-    check_tokenizers_beside(&run->data.files, &run->tokenizer),
-        check_tokenizers_beside(&run->val_data.files, &run->tokenizer);
+    check_tokenizers_beside(&run->data.files, &run->tokenizer);
+    check_tokenizers_beside(&run->val_data.files, &run->tokenizer);
     for (size_t i = 0; i < 2; i++) { // the smaller first, so that a fault in it shows soon
         Corpus *corpus = i ? &run->data : &run->val_data;
         const char *flag = i ? "--data" : "--val-data", *pattern = i ? o->data : o->val_data;

@@ -1,7 +1,6 @@
 // Text as editors save it, read a stretch at a time as UTF-8. A byte-order mark, CRLF and UTF-16 change nothing.
 #pragma once
 #include "files.h"
-#include "utf8.h"
 
 typedef enum { UTF8, UTF16_LE, UTF16_BE } Encoding;
 

@@ -112,9 +112,11 @@ static void claim_tokens(const Run *run) {
     unclaimed.files = (Names){0};
     Text folder = text("%s/tokens", run->options.out);
     Names names = list_folder(folder.s);
-    for (char **name = names.at; name < names.at + names.count; name++)
-        if (strspn(*name, "0123456789abcdef") == 16 && starts_with(*name + 16, ".cache") &&
-            !equal(*name, run->caches[0].s) && !equal(*name, run->caches[1].s))
-            unlink(text("%s/%s", folder.s, *name).s);
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = names.at[i];
+        if (strspn(name, "0123456789abcdef") == 16 && starts_with(name + 16, ".cache") &&
+            !equal(name, run->caches[0].s) && !equal(name, run->caches[1].s))
+            unlink(text("%s/%s", folder.s, name).s);
+    }
     names_free(names);
 }

@@ -23,6 +23,7 @@ static MPI_Request *new_request(void) {
 static void abort_with(const char *message, size_t rank) {
     if (rank) fprintf(stderr, "train_moe: rank %zu: %s\n", rank, message);
     else fprintf(stderr, "train_moe: %s\n", message);
+    if (before_leaving) before_leaving();
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 

@@ -194,7 +194,6 @@ static void add_link(int fd, size_t rank) {
 static void sockets_start(void) {
     sigset_t all, before; // signals must keep coming to the main thread
     sigfillset(&all);
-    signal(SIGPIPE, SIG_IGN);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&tree.thread, NULL, listen_to_ranks, NULL)) die("cannot start a thread; raise `ulimit -u`");
     pthread_sigmask(SIG_SETMASK, &before, NULL);

@@ -1,6 +1,9 @@
-// UTF-8, for JSON, text files and printed samples.
+// UTF-8, for JSON, text files and all that is printed.
 #pragma once
-#include "base.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
 
 enum { REPLACEMENT_CHARACTER = 0xFFFD };
 
@@ -18,7 +21,7 @@ static inline size_t utf8_decode(uint32_t *code, const char *s, size_t size) {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     uint32_t c = (unsigned char)s[0];
     size_t length = c < 0xC2 || c > 0xF4 ? 1 : c < 0xE0 ? 2 : c < 0xF0 ? 3 : 4;
-    *code = c < 0x80 ? c : REPLACEMENT_CHARACTER;
+    *code = c < 0x80 ? c : (uint32_t)REPLACEMENT_CHARACTER;
     if (length == 1) return 1;
     c &= 0x7FU >> length;
     for (size_t i = 1; i < length; i++) {
@@ -31,9 +34,30 @@ static inline size_t utf8_decode(uint32_t *code, const char *s, size_t size) {
     return length;
 }
 
+static inline bool is_utf8(const char *s) {
+    uint32_t code = 0;
+    for (size_t left = strlen(s), length; left; s += length, left -= length)
+        if (!(length = utf8_decode(&code, s, left)) || (code == REPLACEMENT_CHARACTER && length == 1)) return false;
+    return true;
+}
+
 // The character that UTF-16 unit `first` begins. It uses `second` too if the result is above 0xFFFF.
 static inline uint32_t utf16_decode(uint32_t first, uint32_t second) {
     if (first < 0xD800 || first >= 0xE000) return first;
     if (first >= 0xDC00 || second < 0xDC00 || second >= 0xE000) return REPLACEMENT_CHARACTER;
     return 0x10000 + ((first - 0xD800) << 10) + (second - 0xDC00);
+}
+
+// A terminal would obey it, and not show it.
+static inline bool is_control(uint32_t code) { return code < ' ' || (code >= 0x7F && code < 0xA0); }
+
+// Messages quote files and their names, which can hold anything. This turns controls and invalid bytes into '?'.
+static inline char *make_printable(char *s) {
+    for (size_t at = 0, size = strlen(s), length; at < size; at += length) {
+        uint32_t code;
+        length = utf8_decode(&code, s + at, size - at);
+        length += !length;
+        if (is_control(code) || (code == REPLACEMENT_CHARACTER && length == 1)) memset(s + at, '?', length);
+    }
+    return s;
 }

@@ -82,8 +82,10 @@ static void define_merge(Bpe *b, uint32_t left, uint32_t right, uint32_t merged)
 static void define_added(Bpe *b, Added token, const char *s, size_t size) {
     define_token(b, token.id, s, size, false);
     RESERVE(b->added, 1);
-    size_t i = b->added.count++;
-    for (; i && token_bytes(b, b->added.at[i - 1].id).size < size; i--) b->added.at[i] = b->added.at[i - 1];
+    size_t i = 0;
+    for (size_t step = b->added.count; step; step /= 2) // to the place after all that are as long
+        while (i + step <= b->added.count && token_bytes(b, b->added.at[i + step - 1].id).size >= size) i += step;
+    memmove(b->added.at + i + 1, b->added.at + i, (b->added.count++ - i) * sizeof token);
     b->added.at[i] = token;
     for (unsigned second = 0; second < 256; second++)
         if (size == 1 || second == (unsigned char)s[1])
@@ -217,7 +219,7 @@ static void propose(Encoder *e, uint32_t left) {
 
 // With a heap, a piece of any length takes n log n.
 static void merge_piece(Encoder *e, const char *s, size_t size) {
-    if (size >= NO_ID) die("the text has a word of over 4 GB; is it text?");
+    assert(size < NO_ID); // no chunk is that long
     uint32_t count = 0;
     RESERVE(e->symbols, size);
     Symbol *symbols = e->symbols.at;

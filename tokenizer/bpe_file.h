@@ -1,10 +1,9 @@
-// tokenizer.json, as Hugging Face's tokenizers reads and writes it. What we could not encode exactly is refused by
-// name.
+// tokenizer.json, as the tokenizers library reads and writes it. What we could not encode exactly is refused by name.
 #pragma once
 #include "../moe/json.h"
 #include "bpe.h"
 
-enum { MAX_TOKEN_ID = 1 << 24 };
+enum { MAX_TOKEN_ID = 1 << 24, MAX_ADDED_TOKENS = 1 << 17, MAX_ADDED_BYTES = 1024 };
 
 // Byte-level vocabularies spell a printable byte as itself, and the other 68, in order, from U+0100.
 static uint32_t letter_of_byte(uint32_t byte) {
@@ -102,8 +101,13 @@ static size_t count_token_ids(const Json *file, const char *path) {
     size_t size = 0;
     if (!vocab || !vocab->first) die("%s has no model.vocab, and so is no tokenizer.json; check the path", path);
     for (const Json *t = vocab->first; t; t = t->next) size = t->key ? max_size(size, read_id(t, path) + 1) : size + 1;
-    for (const Json *t = added ? added->first : NULL; t; t = t->next)
+    size_t count = 0;
+    for (const Json *t = added ? added->first : NULL; t; t = t->next) {
+        if (++count > MAX_ADDED_TOKENS || strlen(json_text(json_get(t, "content"))) > MAX_ADDED_BYTES)
+            die("%s has over %d added tokens, or one of over %d bytes; use another tokenizer", path, MAX_ADDED_TOKENS,
+                MAX_ADDED_BYTES);
         size = max_size(size, read_id(json_get(t, "id"), path) + 1);
+    }
     return size;
 }
 
@@ -149,7 +153,7 @@ static Bpe *bpe_read(const Json *file, const char *path, Text *feature) {
     for (const Json *t = added ? added->first : NULL; t; t = t->next) {
         const Json *content = json_get(t, "content");
         Added token = {read_id(json_get(t, "id"), path), is_set(json_get(t, "normalized"))};
-        if (*json_text(content)) define_added(b, token, content->string, content->size);
+        if (*json_text(content)) define_added(b, token, content->string, strlen(content->string));
     }
     for (size_t byte = 0; byte < 256 && is_set(json_get(model, "unk_token")); byte++)
         if (b->of_byte[byte] == NO_ID && byte != 0xC0 && byte != 0xC1 && byte < 0xF5) // which no UTF-8 has

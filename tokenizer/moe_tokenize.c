@@ -3,7 +3,6 @@
 #include "../moe/documents.h"
 #include "../moe/printing.h"
 #include "bpe_train.h"
-#include <signal.h>
 
 static const char usage[] =
     "Trains a byte-level BPE tokenizer, turns text into token shards, and turns those back into text.\n\n"
@@ -79,8 +78,8 @@ static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
         if ((f->kind == TOKENS) != tokens)
             die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
                 tokens ? "token files" : "text and JSONL");
-    if (files.skipped) fprintf(stderr, "%s\n", skipped_text(&files).s);
-    if (files.not_utf8) fprintf(stderr, "warning: %s\n", encoding_warning(&files).s);
+    if (files.skipped) say(stderr, "%s", skipped_text(&files).s);
+    if (files.not_utf8) say(stderr, "warning: %s", encoding_warning(&files).s);
     return files;
 }
 
@@ -269,7 +268,7 @@ int main(int argc, char **argv) {
         if (equal(argv[i], "--version")) return puts(PROGRAM " " VERSION), 0;
     }
     if (argc < 2) return fputs(usage, stderr), 2;
-    signal(SIGXFSZ, SIG_IGN); // a limit on file size is then a failed write, with a message
+    guard_files();
     static Arguments a;
     a = parse_arguments(argc, argv);
     if (equal(a.command, "train")) {

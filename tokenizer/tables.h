@@ -1,4 +1,4 @@
-// Two hash tables and a heap, for encoding and training alike.
+// Two hash tables and a heap, mostly for encoding and training.
 #pragma once
 #include "../moe/base.h"
 

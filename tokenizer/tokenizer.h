@@ -42,8 +42,7 @@ static inline void tokenizer_free(Tokenizer *t) {
 static inline void check_can_encode(const Tokenizer *t) {
     if (!t->bpe)
         die("%s has %s, which train_moe cannot encode text with; make token shards with dev/hf_to_shards.py, which "
-            "takes "
-            "any tokenizer",
+            "takes any tokenizer",
             t->path.s, t->feature.s);
 }
 
@@ -100,20 +99,32 @@ static inline FewIds prompt_prefix(const Json *file) {
         for (const Json *part = json_get(p, "single") ? json_get(p, "single")->first : NULL;
              part && json_get(part, "SpecialToken") && ids.count < LENGTH(ids.at); part = part->next) {
             size_t id = id_of_name(file, json_text(json_get(json_get(part, "SpecialToken"), "id")));
-            if (id != SIZE_MAX) ids.at[ids.count++] = id;
+            if (id == SIZE_MAX) return ids;
+            ids.at[ids.count++] = id;
         }
     return ids;
+}
+
+static inline Words added_names(const Json *file) {
+    const Json *added = json_get(file, "added_tokens");
+    Words names = {0};
+    for (const Json *t = added ? added->first : NULL; t; t = t->next)
+        add_word(&names, json_text(json_get(t, "content")), strlen(json_text(json_get(t, "content"))));
+    return names;
 }
 
 // transformers also takes added tokens that only the config lists, by id. They move into the file's own list.
 static inline void take_added_tokens(Json *file, const Json *config) {
     const Json *listed = json_get(config, "added_tokens_decoder");
     Json *added = (Json *)json_get(file, "added_tokens");
-    for (const Json *token = listed && added ? listed->first : NULL; token && token->key; token = token->next) {
-        Json **end = &added->first;
-        while (*end && !equal(json_text(json_get(*end, "content")), json_text(json_get(token, "content"))))
-            end = &(*end)->next;
-        if (*end || !token->first) continue;
+    if (!listed || !added || added->type != JSON_ARRAY) return;
+    Words known = added_names(file);
+    Json **end = &added->first;
+    for (const Json *token = listed->first; token && token->key; token = token->next) {
+        const char *name = json_text(json_get(token, "content"));
+        if (!*name || find_word(&known, name, strlen(name))) continue;
+        add_word(&known, name, strlen(name));
+        while (*end) end = &(*end)->next;
         Bytes printed;
         FILE *f = print_into(&printed);
         fprintf(f, "{\"id\": %llu", strtoull(token->key, NULL, 10));
@@ -123,14 +134,13 @@ static inline void take_added_tokens(Json *file, const Json *config) {
         *end = json_parse(printed, tokenizer_files[TOKENIZER_CONFIG]);
         free(printed.at);
     }
+    words_free(&known);
 }
 
 // In whatever order and layout the file was saved.
 static inline uint64_t vocabulary_digest(const Json *file) {
-    const Json *added = json_get(file, "added_tokens"), *vocab = json_get(json_get(file, "model"), "vocab");
-    Words others = {0};
-    for (const Json *t = added ? added->first : NULL; t; t = t->next)
-        add_word(&others, json_text(json_get(t, "content")), strlen(json_text(json_get(t, "content"))));
+    const Json *vocab = json_get(json_get(file, "model"), "vocab");
+    Words others = added_names(file);
     uint64_t digest = 0, place = 0;
     for (const Json *t = vocab ? vocab->first : NULL; t; t = t->next, place++) {
         const char *name = t->key ? t->key : json_text(t->first);

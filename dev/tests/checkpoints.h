@@ -55,19 +55,29 @@ TEST(resume_with_flags) {
 
 TEST(keep_and_latest) {
     TRAIN(TINY "--steps 2 --save-every 2 --out run");
-    put_text("run/step-000002/notes.txt", "mine");
+    succeed("cd run/step-000002; touch notes.txt vocab.json trainer/notes.partial");
     TRAIN("--out run --resume --steps 7");
-    CHECK(equal(
-        succeed("cd run; echo * step-000002/*; readlink latest").out,
-        "latest log.jsonl settings.json step-000002 step-000006 step-000007 step-000002/notes.txt\nstep-000007\n"));
+    CHECK(equal(succeed("cd run; echo * step-000002/* step-000002/*/*; readlink latest").out,
+                "latest log.jsonl settings.json step-000002 step-000006 step-000007 tokens step-000002/notes.txt "
+                "step-000002/trainer step-000002/vocab.json step-000002/trainer/notes.partial\nstep-000007\n"));
     TRAIN(TINY "--save-every 0 --out last");
     CHECK(equal(succeed("echo last/step*").out, "last/step-000003\n"));
 }
 
+TEST(keep_spares_what_another_run_wrote) {
+    succeed("seq 200 > a.txt");
+    TRAIN(TINY "--data a.txt --save-every 1 --keep 0 --out old");
+    TRAIN(TINY "--data a.txt --save-every 1 --keep 0 --out other");
+    succeed("mkdir new; echo mine > new/latest; ln -s ../old/step-000003 new; cp -R other/step-000001 new");
+    TRAIN("--out new --resume --steps 6 --keep 1");
+    CHECK(equal(succeed("cd new; echo step*; cat latest").out, "step-000001 step-000003 step-000006\nmine\n"));
+    CHECK(!*find_damage("old/step-000003", true).s && !*find_damage("new/step-000001", true).s);
+}
+
 TEST(damaged_checkpoint_is_skipped) {
     TRAIN(TINY "--steps 4 --save-every 2 --out whole");
-    static const char *const files[] = {"model.safetensors", "trainer/adam_m.bin", "trainer/adam_v.bin",
-                                        STATE_FILE,          CHECKSUM_FILE,        "tokenizer.json"};
+    static const char *const files[] = {"model.safetensors", "trainer/adam_m.bin",    "trainer/adam_v.bin", STATE_FILE,
+                                        CHECKSUM_FILE,       "tokenizer_config.json", "tokenizer.json"};
     for (size_t i = 0; i < 3 * LENGTH(files); i += 2) {
         succeed("rm -rf part; cp -RP whole part");
         Text path = text("part/step-000004/%s", files[i / 3]);
@@ -79,11 +89,14 @@ TEST(damaged_checkpoint_is_skipped) {
         CHECK(is_folder("part/step-000004.damaged"));
         check_same_run("whole", "part");
     }
-    succeed("rm part/step-00000?/model.safetensors");
+    edit_file("part/step-000004/" CHECKSUM_FILE, "\"model", "\"../step-000002/model");
+    CHECK(strstr(find_damage("part/step-000004", true).s, "is no file of a checkpoint"));
+    succeed("rm -r part/step-000004; rm part/step-00000?/model.safetensors");
     REFUSED("no whole checkpoint|model.safetensors is missing", "--out part --resume");
     CHECK(records("part", "loss").count == 4);
 }
 
+// dev/tests/test_faults.py fails every call of a save in turn, and kills runs.
 TEST(failed_write_leaves_the_last_checkpoint) {
     TRAIN(TINY "--schedule constant --warmup 0 --steps 5 --out whole");
     TRAIN(TINY "--schedule constant --warmup 0 --keep 1 --out part");
@@ -126,6 +139,17 @@ TEST(signals_save_and_stop) {
         TRAIN("--out 'my run' --resume --steps %zu", steps + 2);
         TRAIN(ENDLESS "--steps %zu --out whole", steps + 2);
         check_same_run("whole", "my run");
+    }
+}
+
+TEST(closed_stdout_costs_nothing) {
+    TRAIN(TINY "--steps 30 --out whole");
+    int ends[2];
+    CHECK(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], 9) == 9);
+    const char *const ways[] = {">&9", ">&-", ">&- <&- 2>&-"};
+    for (size_t i = 0; i < LENGTH(ways); i++) {
+        TRAIN(TINY "--steps 30 --sample-tokens 1e9 --out run%zu %s", i, ways[i]);
+        check_same_run("whole", text("run%zu", i).s);
     }
 }
 
@@ -177,6 +201,42 @@ TEST(resume_finds_its_data) {
         succeed(text("cd 'd[1]' && %s", COMMAND(TINY "%s --out runs/%zu", flags[i], i)).s);
         TRAIN("--out 'd[1]/runs/%zu' --resume --steps 4", i);
     }
+}
+
+// As after an edit or an upgrade, this binary's source is not what the run began with.
+TEST(run_on_our_own_source_outlives_it) {
+    succeed("seq 200 > a.txt");
+    TRAIN(TINY "--out own");
+    CHECK(contents("own/tokens/own-source.txt").size == sizeof own_source);
+    TRAIN(TINY "--data a.txt --schedule constant --steps 5 --out whole");
+    TRAIN(TINY "--data a.txt --schedule constant --out run");
+    const char *state = "run/latest/" STATE_FILE;
+    Bytes before = contents(state);
+    edit_file(state, "\"val_data\":", "\"data\": null, \"val_data\":");
+    Bytes after = contents(state);
+    edit_file("run/latest/" CHECKSUM_FILE, checksum_text(checksum(before.at, before.size, 0)).s,
+              checksum_text(checksum(after.at, after.size, 0)).s);
+    REFUSED("our own source|trained on", "--out run --resume --steps 5");
+    succeed("mkdir run/tokens; mv a.txt run/tokens/own-source.txt");
+    TRAIN("--out run --resume --steps 5");
+    check_same_run("whole", "run");
+}
+
+// dev/fixtures/format-1 was written by release 0.1.0, and must never change. Another vector width rounds otherwise.
+TEST(format_1_resumes) {
+    succeed(text("cp -R %s/format-1/* . && mkdir run && cp -R step-000004 run", shell_word(fixtures.s).s).s);
+    const char *out = TRAIN("--out run --resume --data shards").out;
+    CHECK(strstr(out, "resumed     run/step-000004") && !strstr(strstr(out, "changed") + 1, "changed"));
+    Records got = records("run", "tokens"), want = records(".", "tokens");
+    CHECK(got.count == 5 && want.count == 10);
+    static const char *const keys[] = {"step", "tokens", "loss", "aux_loss", "grad_norm", "lr", "max_load", "val_loss"};
+    for (size_t i = 0; i < got.count; i++)
+        for (size_t k = 0; k < LENGTH(keys); k++)
+            if (json_get(want.at[5 + i], keys[k]))
+                check_near(keys[k], number(got.at[i], keys[k]), number(want.at[5 + i], keys[k]), 1e-5);
+    CHECK(same_files("run/latest/tokenizer.json", "step-000004/tokenizer.json"));
+    succeed(text("%s encode --tokenizer shards --out again text.txt", tokenizer_program.s).s);
+    CHECK(same_files("again/shard-000000.bin", "shards/shard-000000.bin"));
 }
 
 TEST(init_takes_the_newest_weights) {

@@ -113,6 +113,13 @@ TEST(log_and_banner) {
     CHECK(layers == 2 && number(evaluations.at[2], "step") == 5);
 }
 
+TEST(default_learning_rate) {
+    TRAIN(TINY "--tie-embeddings --out tied");
+    TRAIN("--init tied --steps 1 --out tuned");
+    CHECK(number(parse(contents("tied/settings.json").at), "lr") == 0.25 / 16 &&
+          number(parse(contents("tuned/settings.json").at), "lr") == 0.05 / 16);
+}
+
 TEST(default_out_and_measured_peak) {
     for (size_t i = 0; i < 2; i++) CHECK(strstr(TRAIN(TINY "--peak-tflops auto").out, "To try next"));
     Names runs = list_folder("runs");

@@ -60,4 +60,4 @@ SIMULATE := $(if $(CARDS),,dev/gpusim/run)
 endif
 
 # All that train_moe.cu includes from outside this folder.
-SHARED_HEADERS := $(addprefix moe/,backend.h base.h config.h exchange.h gpu.h layout.h rope.h tensors.h)
+SHARED_HEADERS := $(addprefix moe/,backend.h base.h config.h exchange.h gpu.h layout.h rope.h tensors.h utf8.h)

@@ -1,0 +1,151 @@
+// The checkpoints in a run's folder: finding, publishing and removing them. One is written as step-N.partial and
+// removed as step-N.removing, so that wherever a run is killed, every step-N is whole.
+#pragma once
+#include "json.h"
+
+#define STATE_FILE "trainer/state.json"
+#define CHECKSUM_FILE "trainer/checksums.json"
+
+static Text checkpoint_path(const char *out, size_t step) { return text("%s/step-%06zu", out, step); }
+
+static int newest_first(const void *a, const void *b) {
+    return (*(const size_t *)a < *(const size_t *)b) - (*(const size_t *)a > *(const size_t *)b);
+}
+
+typedef struct {
+    size_t *at, count;
+} Steps;
+
+// The steps of the folders in `out` that are named step-N and then `suffix`, newest first.
+static Steps list_checkpoints(const char *out, const char *suffix) {
+    Names names = list_folder(out);
+    Steps steps = {allocate(names.count, sizeof(size_t)), 0};
+    for (size_t i = 0; i < names.count; i++) {
+        size_t step = starts_with(names.at[i], "step-") ? strtoull(names.at[i] + strlen("step-"), NULL, 10) : 0;
+        if (equal(names.at[i], text("step-%06zu%s", step, suffix).s)) steps.at[steps.count++] = step;
+    }
+    qsort(steps.at, steps.count, sizeof *steps.at, newest_first);
+    names_free(names);
+    return steps;
+}
+
+// NULL if the file is missing or damaged.
+static Json *json_if_whole(const char *folder, const char *name) {
+    Text path = text("%s/%s", folder, name), why;
+    struct stat s;
+    if (stat(path.s, &s) || !S_ISREG(s.st_mode) || s.st_size > MAX_TEXT_BYTES) return NULL;
+    Bytes source = read_file(path.s);
+    Json *j = json_try_parse(source, &why);
+    return free(source.at), j;
+}
+
+// A list of files leads nowhere but into the checkpoint and its trainer/.
+static bool is_inside_checkpoint(const char *name) {
+    name += starts_with(name, "trainer/") ? strlen("trainer/") : 0;
+    return *name && *name != '.' && !strchr(name, '/') && strlen(name) <= 200;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Publishing
+
+// A folder that is in the way of a checkpoint is renamed, never deleted.
+static void set_aside(const char *folder) {
+    Text aside = text("%s.damaged", folder);
+    for (size_t n = 2; exists(aside.s); n++) aside = text("%s.damaged-%zu", folder, n);
+    check_write(rename(folder, aside.s) == 0, folder);
+}
+
+// File systems without links go without `latest`, and so does a folder in which that name is someone's file.
+static void point_latest(const char *out, size_t step) {
+    Text latest = text("%s/latest", out), link = text("%s.partial", latest.s);
+    if (exists(latest.s) && (!is_link(latest.s) || same_place(latest.s, checkpoint_path(out, step).s))) return;
+    unlink(link.s);
+    bool made = symlink(text("step-%06zu", step).s, link.s) == 0;
+    if (!made && (errno == EPERM || errno == ENOTSUP || errno == ENOSYS)) return;
+    check_write(made && rename(link.s, latest.s) == 0, latest.s);
+}
+
+static Text partial_path(const char *out, size_t step) { return text("%s.partial", checkpoint_path(out, step).s); }
+
+static void begin_checkpoint(const char *out, size_t step) {
+    Text folder = partial_path(out, step), trainer = text("%s/trainer", folder.s);
+    check_write(mkdir(folder.s, 0777) == 0 || errno == EEXIST, folder.s);
+    check_write(mkdir(trainer.s, 0777) == 0 || errno == EEXIST, trainer.s);
+}
+
+static void publish_checkpoint(const char *out, size_t step) {
+    Text folder = partial_path(out, step), final = checkpoint_path(out, step);
+    sync_folder(text("%s/trainer", folder.s).s);
+    sync_folder(folder.s);
+    if (exists(final.s)) set_aside(final.s);
+    check_write(rename(folder.s, final.s) == 0, final.s);
+    point_latest(out, step);
+    sync_folder(out);
+}
+
+// For a run that goes on from `step`, because the later ones are damaged.
+static void go_back_to(const char *out, size_t step) {
+    Steps steps = list_checkpoints(out, "");
+    for (size_t i = 0; i < steps.count && steps.at[i] > step; i++) set_aside(checkpoint_path(out, steps.at[i]).s);
+    if (steps.count) point_latest(out, step);
+    free(steps.at);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Removing: only what this run wrote, and nothing through a link
+
+// Those that an array's strings, or an object's keys, name.
+static void unlink_listed(const char *folder, const Json *files) {
+    for (const Json *file = files ? files->first : NULL; file; file = file->next) {
+        const char *name = file->key ? file->key : json_text(file);
+        if (is_inside_checkpoint(name)) unlink(text("%s/%s", folder, name).s);
+    }
+}
+
+// A file that someone has put into the folder stays, and the folder with it, under its old name.
+static void finish_removing(const char *out, size_t step) {
+    Text was = checkpoint_path(out, step), folder = text("%s.removing", was.s), trainer = text("%s/trainer", folder.s);
+    if (is_link(folder.s) || is_link(trainer.s)) return;
+    Json *state = json_if_whole(folder.s, STATE_FILE), *sums = json_if_whole(folder.s, CHECKSUM_FILE);
+    unlink_listed(folder.s, json_get(state, "editable")), unlink_listed(folder.s, sums);
+    json_free(state), json_free(sums);
+    unlink(text("%s/" CHECKSUM_FILE, folder.s).s);
+    rmdir(trainer.s);
+    if (rmdir(folder.s)) rename(folder.s, was.s);
+}
+
+static bool is_own_checkpoint(const char *folder, size_t run_id) {
+    Json *state = is_link(folder) || is_link(text("%s/trainer", folder).s) ? NULL : json_if_whole(folder, STATE_FILE);
+    bool own = json_count(json_get(state, "run_id")) == run_id;
+    return json_free(state), own;
+}
+
+static void prune_checkpoints(const char *out, size_t keep, size_t run_id) {
+    Steps steps = list_checkpoints(out, "");
+    for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
+        Text folder = checkpoint_path(out, steps.at[i]);
+        if (!is_own_checkpoint(folder.s, run_id) || ++kept <= keep) continue;
+        check_write(rename(folder.s, text("%s.removing", folder.s).s) == 0, folder.s);
+        finish_removing(out, steps.at[i]);
+    }
+    free(steps.at);
+}
+
+static void remove_files_and_folder(const char *folder) {
+    Names names = is_link(folder) ? (Names){0} : list_folder(folder);
+    for (size_t i = 0; i < names.count; i++) unlink(text("%s/%s", folder, names.at[i]).s);
+    rmdir(folder);
+    names_free(names);
+}
+
+// What a run that failed or was killed has left half done.
+static void remove_unfinished(const char *out) {
+    Steps partial = list_checkpoints(out, ".partial"), removing = list_checkpoints(out, ".removing");
+    for (size_t i = 0; i < partial.count; i++) {
+        Text folder = partial_path(out, partial.at[i]);
+        if (!is_link(folder.s)) remove_files_and_folder(text("%s/trainer", folder.s).s);
+        remove_files_and_folder(folder.s);
+    }
+    for (size_t i = 0; i < removing.count; i++) finish_removing(out, removing.at[i]);
+    free(partial.at), free(removing.at);
+}
