@@ -1,9 +1,12 @@
 # make train_moe    the trainer, with the CUDA model if there is nvcc
 # make moe_tokenize the tokenizer's program
+# make install      both, and the docs, under PREFIX; `make uninstall` removes them
+# make dist         the source, as a tarball
 # make test         the tests
 # make test-all     and every CUDA test in every layout, on each simulated architecture and several seeds
 # make bench        times the CPU trainer against PyTorch; BENCH_FLAGS=--help for its options
 # make gpu-report   tests and times a real GPU, into gpu-report.md
+# make fuzz         each parser for ten minutes; FUZZ_FLAGS has libFuzzer's flags
 # make gpusim       the CUDA simulator; see dev/gpusim/gpusim.mk
 # make lint         the formatters, linters and type checker; lint-cuda runs clang-tidy on the CUDA code
 #
@@ -13,6 +16,7 @@
 
 CFLAGS ?= -O3 -g
 MPICC ?= mpicc
+PREFIX ?= /usr/local
 BIN ?= .
 GENERATED := $(if $(filter .,$(BIN)),build,$(BIN))
 
@@ -59,7 +63,7 @@ SOURCES := $(sort $(wildcard moe/*.h tokenizer/*.h)) dataloader.h train_moe.c
 CUDA_SOURCES := $(wildcard moe/cuda/*.cuh) train_moe.cu
 TESTS := test_moe.c $(wildcard dev/tests/*.h)
 
-.PHONY: all test test-all bench gpu-report lint lint-cuda clean FORCE
+.PHONY: all install uninstall dist test test-all fuzz bench gpu-report lint lint-cuda clean FORCE
 .DELETE_ON_ERROR:
 all: $(BIN)/train_moe $(BIN)/moe_tokenize
 
@@ -76,8 +80,9 @@ $(GENERATED)/train_moe.o $(GENERATED)/test_moe.o $(GENERATED)/bench_loads.o: $(G
 $(GENERATED)/test_moe.o: $(TESTS)
 
 # It uses a part of the headers that it shares with the trainer, and neither MPI nor CUDA.
-$(BIN)/moe_tokenize: tokenizer/moe_tokenize.c $(SOURCES) $(GENERATED)/command
-	$(COMPILE) -Wno-unused-function $< -o $@ $(OPENMP_FLAGS) $(LDFLAGS) -lm
+TOKENIZE_LIBRARIES := $(OPENMP_FLAGS) $(LDFLAGS) -lm
+$(BIN)/moe_tokenize: tokenizer/moe_tokenize.c $(SOURCES) $(GENERATED)/command $(GENERATED)/tokenize-command
+	$(COMPILE) -Wno-unused-function $< -o $@ $(TOKENIZE_LIBRARIES)
 
 vpath %.cu dev dev/tests
 $(GENERATED)/%.cu.o: %.cu $(CUDA_SOURCES) $(SHARED_HEADERS) $(GENERATED)/cuda-command
@@ -90,13 +95,39 @@ $(GENERATED)/own_source.inc: $(SOURCES)
 	@cat $(filter-out tokenizer/unicode.h,$(SOURCES)) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
 
 # These change when a command does, so that a changed variable rebuilds.
-remember = mkdir -p $(GENERATED) && { echo '$(1)' | cmp -s - $@ || echo '$(1)' > $@; }
+quoted = '$(subst ','\'',$(1))'
+remember = mkdir -p $(@D) && { printf '%s\n' $(call quoted,$(1)) | cmp -s - $@ || printf '%s\n' $(call quoted,$(1)) > $@; }
 $(GENERATED)/command: FORCE
 	@$(call remember,$(COMPILE))
 $(GENERATED)/link-command: FORCE
 	@$(call remember,$(LINK) $(LIBRARIES))
+$(GENERATED)/tokenize-command: FORCE
+	@$(call remember,$(TOKENIZE_LIBRARIES))
 $(GENERATED)/cuda-command: FORCE
 	@$(call remember,$(NVCC_COMPILE))
+$(GENERATED)/fuzz-command: FORCE
+	@$(call remember,$(FUZZ_COMPILE))
+
+INSTALLED = $(call quoted,$(DESTDIR)$(PREFIX))
+install: all
+	install -d $(INSTALLED)/bin $(INSTALLED)/share/doc/train_moe/docs
+	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(INSTALLED)/bin
+	install -m 644 README.md LICENSE $(INSTALLED)/share/doc/train_moe
+	install -m 644 docs/*.md docs/*.png $(INSTALLED)/share/doc/train_moe/docs
+
+uninstall:
+	rm -f $(INSTALLED)/bin/train_moe $(INSTALLED)/bin/moe_tokenize
+	rm -rf $(INSTALLED)/share/doc/train_moe
+
+# The files that git tracks, as they are now. A tarball has no git, so it carries their list.
+RELEASE := train_moe-$(shell sed -n 's/^.define VERSION "\(.*\)"/\1/p' moe/base.h)
+STAGE := $(GENERATED)/$(RELEASE)
+dist:
+	rm -rf $(STAGE) && mkdir -p $(STAGE)
+	$(if $(wildcard .git),git ls-files,cat MANIFEST) > $(STAGE)/MANIFEST
+	tar cf $(STAGE).tar -T $(STAGE)/MANIFEST && tar xf $(STAGE).tar -C $(STAGE)
+	tar czf $(BIN)/$(RELEASE).tar.gz -C $(GENERATED) $(RELEASE)
+	rm -rf $(STAGE) $(STAGE).tar
 
 # RUNNER is an emulator, for programs that were built for another machine.
 test: all $(BIN)/test_moe $(if $(SIMULATE),gpusim)
@@ -104,6 +135,15 @@ test: all $(BIN)/test_moe $(if $(SIMULATE),gpusim)
 
 test-all: test gpusim
 	dev/test_all.sh $(BIN)/test_moe
+
+FUZZ_CC ?= clang
+FUZZ_FLAGS ?= -max_total_time=600
+FUZZ_COMPILE := $(FUZZ_CC) $(LANGUAGE) $(WARNINGS) -Wno-unknown-pragmas -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
+$(GENERATED)/fuzz/fuzz: dev/fuzz/fuzz.c dev/fuzz/refusals.h $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/fuzz-command
+	@mkdir -p $(@D)
+	$(FUZZ_COMPILE) $< -o $@ -pthread -lm
+fuzz: $(GENERATED)/fuzz/fuzz
+	dev/fuzz/run.sh $< $(FUZZ_FLAGS)
 
 # Like the peer, it is built for the CPU alone: the CUDA libraries would add their size to its memory.
 bench:
@@ -116,10 +156,11 @@ gpu-report:
 	python3 dev/gpu_report.py --programs $(BIN) --bench $(GENERATED)/bench_experts $(REPORT_FLAGS)
 
 lint: $(GENERATED)/own_source.inc
-	clang-format --dry-run --Werror $(SOURCES) tokenizer/moe_tokenize.c $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.c dev/*.cu dev/tests/*.cu dev/gpusim/tests/*.cu*)
+	clang-format --dry-run --Werror $(SOURCES) tokenizer/moe_tokenize.c $(CUDA_SOURCES) $(TESTS) $(SIM_SOURCES) $(wildcard dev/*.c dev/*.cu dev/fuzz/*.[ch] dev/tests/*.c dev/tests/*.cu dev/gpusim/tests/*.cu*)
 	clang-tidy --quiet train_moe.c test_moe.c tokenizer/moe_tokenize.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
+	clang-tidy --quiet dev/fuzz/fuzz.c dev/tests/faults.c -- $(LANGUAGE)
 	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE) -DWITH_NCCL
-	shellcheck .ci/run scripts/* dev/test_all.sh dev/gpusim/run dev/gpusim/stubs.sh
+	shellcheck .ci/run scripts/* dev/test_all.sh dev/fuzz/run.sh dev/gpusim/run dev/gpusim/stubs.sh
 	ruff check dev
 	ruff format --check dev
 	mypy --strict $(wildcard dev/*.py)
@@ -135,6 +176,6 @@ lint-cuda:
 	    -std=c++17 -DWITH_NCCL -Wno-unknown-cuda-version -idirafter $(GENERATED)/dropped -idirafter $(TOOLKIT)/include/cccl
 
 clean:
-	rm -rf build train_moe moe_tokenize test_moe *.dSYM
+	rm -rf build train_moe moe_tokenize test_moe *.dSYM train_moe-*.tar.gz
 
 include dev/gpusim/gpusim.mk

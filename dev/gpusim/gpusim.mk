@@ -9,21 +9,29 @@ SIM_TESTS := $(wildcard dev/gpusim/tests/*.cu)
 .PHONY: gpusim test-gpusim
 gpusim: $(SIM)/libgpusim.so
 
-$(SIM)/stubs.o: dev/gpusim/stubs.sh
+SIM_LIBRARY_FOLDERS := $(patsubst -L%,%,$(filter -L%,$(NCCL_FLAGS) $(CUDA_FLAGS)))
+# Kernels choose their rounding mode, and nothing may fuse what they keep apart.
+SIM_COMPILE := $(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) $(if $(NCCL_FLAGS),-DWITH_NCCL)
+SIM_TEST_COMPILE := $(NVCC) -std=c++17 -O2 -lineinfo -cudart shared --no-compress --expt-relaxed-constexpr \
+                    -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror $(if $(CUTLASS),-isystem $(CUTLASS))
+$(SIM)/stubs-command: FORCE
+	@$(call remember,$(CC) $(SIM_LIBRARY_FOLDERS))
+$(SIM)/command: FORCE
+	@$(call remember,$(SIM_COMPILE))
+$(SIM)/test-command: FORCE
+	@$(call remember,$(SIM_TEST_COMPILE))
+
+$(SIM)/stubs.o: dev/gpusim/stubs.sh $(SIM)/stubs-command
 	@test -n '$(CUDA_FLAGS)' || { echo "gpusim needs the CUDA toolkit; put nvcc on PATH, or set CUDA_HOME"; exit 1; }
-	@mkdir -p $(SIM)
-	CC='$(CC)' dev/gpusim/stubs.sh $(SIM) $(patsubst -L%,%,$(filter -L%,$(NCCL_FLAGS) $(CUDA_FLAGS)))
+	CC='$(CC)' dev/gpusim/stubs.sh $(SIM) $(SIM_LIBRARY_FOLDERS)
 	$(CC) -fPIC -c $(SIM)/stubs.c -o $@
 
-# Kernels choose their rounding mode, and nothing may fuse what they keep apart.
-$(SIM)/libgpusim.so: $(SIM_SOURCES) moe/base.h moe/files.h $(SIM)/stubs.o
-	$(CC) $(SIM_LANGUAGE) -frounding-math -ffp-contract=off -fno-math-errno $(WARNINGS) $(ARCH) $(CFLAGS) $(if $(NCCL_FLAGS),-DWITH_NCCL) -fPIC -shared \
-	    dev/gpusim/gpusim.c $(SIM)/stubs.o -Wl,--version-script=$(SIM)/versions,-Bsymbolic -o $@ -pthread -ldl -lm
+$(SIM)/libgpusim.so: $(SIM_SOURCES) moe/base.h moe/files.h moe/utf8.h $(SIM)/stubs.o $(SIM)/command
+	$(SIM_COMPILE) -fPIC -shared dev/gpusim/gpusim.c $(SIM)/stubs.o -Wl,--version-script=$(SIM)/versions,-Bsymbolic -o $@ -pthread -ldl -lm
 
-$(SIM)/tests/%: dev/gpusim/tests/%.cu $(wildcard dev/gpusim/tests/*.cuh)
+$(SIM)/tests/%: dev/gpusim/tests/%.cu $(wildcard dev/gpusim/tests/*.cuh) $(SIM)/test-command
 	@mkdir -p $(SIM)/tests
-	$(NVCC) -std=c++17 -O2 $(if $(filter hopper_cutlass%,$*),-DNDEBUG) -lineinfo -cudart shared --no-compress -arch=$(SIM_ARCH) -code=$(SIM_ARCH) --expt-relaxed-constexpr \
-	    -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror $(if $(CUTLASS),-isystem $(CUTLASS)) $< -o $@ $(SIM_LINK_$*)
+	$(SIM_TEST_COMPILE) $(if $(filter hopper_cutlass%,$*),-DNDEBUG) -arch=$(SIM_ARCH) -code=$(SIM_ARCH) $< -o $@ $(SIM_LINK_$*)
 SIM_ARCH = $(if $(filter hopper_%,$*),compute_90a,compute_80)
 SIM_LINK_libraries := -lcublas -lnccl -lopenblas
 

@@ -3,12 +3,9 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca oob_tcp_if_include lo"
 MODEL = "--dim 512 --heads 8 --vocab 8192 --experts 32 --expert-dim 576 --batch 4 --eval-tokens 1000 --sample-tokens 2"
 
 
@@ -18,21 +15,14 @@ def run(command, folder):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    """Built without CUDA, whose libraries are no part of the plan."""
-    run("make BIN=build/cpu CUDA=0 MPI=1 build/cpu/train_moe", ROOT)
-    return ROOT / "build/cpu/train_moe"
-
-
 @pytest.mark.parametrize(("ranks", "ep"), [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)])
-def test_peak_memory_through_start_save_and_resume(ranks, ep, trainer, tmp_path):
+def test_peak_memory_through_start_save_and_resume(ranks, ep, trainer, mpirun, tmp_path):
     (tmp_path / "train_moe").symlink_to(trainer)
     flags = f"{MODEL} --ep {ep} --device cpu"
     planned = json.loads(run(f"./train_moe {flags} --dry-run --gpus {ranks}", tmp_path))["memory_per_rank"]["total"]
     for steps in (1, 2):
         timed = f"time -a -o peaks -f %M ./train_moe {flags} --steps {steps} --keep 1 --out run --resume"
-        run(f"{MPIRUN} -np {ranks} {timed}", tmp_path)
+        run(f"{mpirun} -np {ranks} {timed}", tmp_path)
     shutil.rmtree(tmp_path / "run")
     peaks = [1024 * int(kilobytes) for kilobytes in (tmp_path / "peaks").read_text().split()]
     print(f"{ranks} ranks, --ep {ep}: {planned / 1e6:.0f} MB planned, {max(peaks) / 1e6:.0f} MB taken")
