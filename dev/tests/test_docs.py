@@ -23,3 +23,12 @@ def test_links_lead_somewhere():
         target = (page.parent / path if path else page).read_text(errors="replace")
         headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", target)]
         assert not anchor or anchor in headings, (page, path, anchor)
+
+
+def test_map_has_every_header():
+    listed = re.findall(r"`(\w+\.(?:h|cuh))`", (ROOT / "docs/code.md").read_text())
+    assert set(listed) == {path.name for path in (ROOT / "moe").rglob("*.*h")}
+
+
+def test_readme_lists_every_page():
+    assert all(f"](docs/{page.name})" in (ROOT / "README.md").read_text() for page in (ROOT / "docs").glob("*.md"))

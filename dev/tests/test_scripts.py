@@ -185,6 +185,34 @@ def test_plot():
     assert "line 1" in run(sys.executable, ROOT / "dev/plot.py", "my text.txt", status=1)
 
 
+def test_compare():
+    small = [
+        "--steps",
+        "6",
+        "--seeds",
+        "1",
+        "2",
+        "--device",
+        "cpu",
+        "--layers",
+        "2",
+        "--dim",
+        "16",
+        "--seq-len",
+        "8",
+        "--batch",
+        "2",
+        "--eval-tokens",
+        "8",
+    ]
+    printed = run(sys.executable, ROOT / "dev/compare.py", "my text.txt", "--out", "out", *small)
+    losses = [records(f"out/selection-bias-{seed}", "val_loss")[-1]["val_loss"] for seed in (1, 2)]
+    assert f"| selection bias | {sum(losses) / 2:.3f} ({losses[0]:.3f}, {losses[1]:.3f}) |" in printed
+    rows = [line.split(" | ")[0] for line in printed.splitlines() if line.startswith("| ")]
+    assert len(rows) == 8 and all(f"\n{row} |" in (ROOT / "docs/learning.md").read_text() for row in rows)
+    assert {path.name for path in Path("out").glob("*.png")} == {"moe_and_dense.png", "balancing.png"}
+
+
 def bench(folder, *flags):
     command = [
         "make",

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -52,3 +53,25 @@ def check_refused(result, *phrases):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def copy_of_the_project(folder):
+    """With what has been built, so that make redoes only what changes."""
+    for name in ("moe", "tokenizer", "dev", "docs", "scripts"):
+        shutil.copytree(ROOT / name, folder / name)
+    (folder / "build").mkdir()
+    others = ("Makefile", "README.md", "LICENSE", "test_moe")
+    for path in (*ROOT.glob("*.[ch]"), *ROOT.glob("*.cu"), *(ROOT / name for name in others), *ROOT.glob("build/*")):
+        if path.is_file():
+            shutil.copy2(path, folder / path.relative_to(ROOT))
+    return folder
+
+
+def make(folder, *words, **env):
+    result = subprocess.run(
+        ["make", *words], cwd=folder, env={**os.environ, **env}, capture_output=True, text=True, check=False
+    )
+    return succeeded(result)
+
+
+ONLY_PTX = "GENCODE=-gencode arch=compute_80,code=compute_80"  # which is all that the simulator reads

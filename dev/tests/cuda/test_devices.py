@@ -2,12 +2,24 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from simulated import ROOT, SIMULATE, TINY, TRAINER, check_refused, json_lines, run, succeeded, train
+from simulated import (
+    ONLY_PTX,
+    ROOT,
+    SIMULATE,
+    TINY,
+    TRAINER,
+    check_refused,
+    copy_of_the_project,
+    json_lines,
+    make,
+    run,
+    succeeded,
+    train,
+)
 
 HOPPER = {"GPUSIM_ARCH": 90}
 UNUSABLE = [
@@ -78,27 +90,6 @@ def test_automatic_micro_batch_follows_the_device(tmp_path):
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Builds
-
-
-def copy_of_the_project(folder):
-    """With what has been built, so that make redoes only what changes."""
-    for name in ("moe", "tokenizer", "dev"):
-        shutil.copytree(ROOT / name, folder / name)
-    (folder / "build").mkdir()
-    for path in (*ROOT.glob("*.[ch]"), *ROOT.glob("*.cu"), ROOT / "Makefile", ROOT / "test_moe", *ROOT.glob("build/*")):
-        if path.is_file():
-            shutil.copy2(path, folder / path.relative_to(ROOT))
-    return folder
-
-
-def make(folder, *words, **env):
-    result = subprocess.run(
-        ["make", *words], cwd=folder, env={**os.environ, **env}, capture_output=True, text=True, check=False
-    )
-    return succeeded(result)
-
-
-ONLY_PTX = "GENCODE=-gencode arch=compute_80,code=compute_80"  # which is all that the simulator reads
 
 
 def test_build_without_nccl(tmp_path):
@@ -186,7 +177,7 @@ FAULTS = [
         '    if (fault("edit")) zero(m->s.dattended, 512);\n    Attention a = attention_of(l->',
     ),
     (
-        "train_moe.cu",
+        "moe/cuda/gemm_choice.cuh",
         "    if (method < TOGETHER)",
         """if (FORM == AT_B && (fault("gemm") || fault(method < TOGETHER ? "mma" : "wgmma"))) return;
         if (method >= TOGETHER && fault("crash")) CUDA(cudaErrorUnknown);
