@@ -6,6 +6,9 @@
 //
 // Outputs come first, and dx is the gradient of x. Gradients of weights are always added to. Every sum is cut into
 // chunks by shape alone and added in order, so that any number of threads gives the same bits.
+//
+// A Vec is VL floats, of which vget and vput move as many as are left (moe/simd.h). gemm does every large product, and
+// A_BT says that it is a b' (moe/gemm.h). lap charges the time since the last lap to a name, for --profile.
 #include "moe/arena.h"
 #include "moe/lifecycle.h"
 #include "moe/profile.h"
@@ -455,7 +458,7 @@ static void router_backward(float *dlogits, const float *dgates, Routing r, floa
         float shared = c->renormalize ? dot(dg, gates, K) / (float)c->routed_scale : 0;
         for (size_t k = 0; k < K; k++) du[r.ids[n * K + k]] += gates[k] * (dg[k] - shared);
 
-        softmax(dz, z, E, 2 * z_weight * r.lse[n]);
+        softmax(dz, z, E, 2 * z_weight * r.lse[n]); // the z-loss's gradient: 2 lse softmax(z)
         for (size_t e = 0; e < E; e++) sum += du[e];
         for (size_t e = 0; e < E; e++)
             dz[e] += families[c->family].sigmoid ? du[e] * sigmoid(-z[e]) : du[e] - p[e] * sum;
@@ -657,7 +660,9 @@ typedef struct {
 
 enum { NORM_CHUNK = 1 << 14 }; // elements of the gradient whose squares are summed together
 
-#include "moe/cpu_memory.h" // gives each of these its size, at start
+// This gives each buffer its size. It has model_create, _measure, _read, _write and _destroy, and `element`, which
+// finds a tensor's weights, gradients or moments in their bucket.
+#include "moe/cpu_memory.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // A layer's MLPs: the one that every token meets, if it has one, and this rank's routed experts
@@ -672,7 +677,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
     return (Experts){l->rows, l->w.expert_up, l->w.expert_down, C, H, l->expert_h, m->s.a, m->s.dh, m->s.dgate};
 }
 
-// Returns the stream that the routed experts add to. Without `out`, these compute only what backward needs.
+// Returns the stream that the routed experts add to. Without `out`, a forward pass computes only what backward needs.
 static const float *mlp_forward(Model *m, Layer *l, float *out, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return l->middle;

@@ -6,7 +6,8 @@
 //
 // Activations and matrices are bf16. Sums, the router, norm gains, gradients of weights and the optimiser are fp32.
 // Every sum has one owner and one order, so a run repeats bit for bit. Nothing here waits for the card unless it says
-// so. The tuned kernels are in moe/cuda/: attention, the grouped GEMM and the sort.
+// so. The tuned kernels are in moe/cuda/: attention, the grouped GEMM and the sort. vectors.cuh has Eight, the
+// channels that a thread takes at a time, and Sum, a row that is added up from its terms only as it is read.
 #include "moe/cuda/arena.cuh"
 #include "moe/cuda/attention.cuh"
 #include "moe/cuda/gemm_choice.cuh"

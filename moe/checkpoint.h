@@ -29,8 +29,7 @@ static void write_printed(FILE *f, Bytes *printed, const char *folder, const cha
     free(printed->at);
 }
 
-static void write_settings(FILE *f, const Options *o, const Plan *plan) {
-    JsonWriter w = {f, 0};
+static void write_settings(JsonWriter w, const Options *o, const Plan *plan) {
     json_put_string(&w, "version", VERSION);
     json_put_count(&w, "params", plan->tensors.params);
     json_put_count(&w, "active_params", plan->tensors.active_params);
@@ -56,7 +55,7 @@ static void write_trainer_state(FILE *f, const Plan *plan, const Options *o, con
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
     fputc(']', f);
-    write_settings(json_key(&w, "settings"), o, plan);
+    write_settings((JsonWriter){json_key(&w, "settings"), 0}, o, plan);
     config_write(json_key(&w, "config"), &plan->config, tokenizer, o->aux_loss);
     json_end(&w);
 }
@@ -104,29 +103,32 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
 // What rank 0 sees decides what all ranks do next.
 static bool exists_for_rank_0(const char *path) { return on_any_rank(!world.rank && exists(path)); }
 
-// The ranks read a share each.
-static uint64_t file_checksum(const char *path) {
-    const size_t piece_size = 1 << 22;
-    File f = open_to_read(path);
-    char *piece = allocate(piece_size, 1);
-    uint64_t sum = 0;
-    for (size_t offset = world.rank * piece_size, size = file_size(&f); offset < size;
-         offset += world.ranks * piece_size) {
-        size_t count = min_size(piece_size, size - offset);
-        read_at(&f, piece, count, offset);
-        sum += checksum(piece, count, offset);
-    }
-    free(piece);
-    close(f.fd);
-    return sum_count(sum);
-}
-
-// What is wrong with a file that the checksums list, or NULL.
+// What is wrong with a file that the checksums list, or NULL. The ranks read a share each.
 static const char *file_damage(const char *folder, const Json *file) {
     if (!is_inside_checkpoint(file->key)) return "is no file of a checkpoint";
     Text path = text("%s/%s", folder, file->key);
     if (!exists_for_rank_0(path.s)) return "is missing";
-    return equal(checksum_text(file_checksum(path.s)).s, json_text(file)) ? NULL : "does not match its checksum";
+    size_t size, piece_size = 1 << 22;
+    int fd = try_open(path.s, &size);
+    bool failed = fd < 0;
+    char *piece = allocate(min_size(piece_size, size), 1);
+    uint64_t sum = 0;
+    for (size_t offset = world.rank * piece_size; offset < size && !failed; offset += world.ranks * piece_size) {
+        size_t count = min_size(piece_size, size - offset);
+        failed = try_read_at(fd, piece, count, offset);
+        sum += checksum(piece, count, offset);
+    }
+    free(piece);
+    if (fd >= 0) close(fd);
+    if (on_any_rank(failed)) return "cannot be read";
+    return equal(checksum_text(sum_count(sum)).s, json_text(file)) ? NULL : "does not match its checksum";
+}
+
+// For a file that has no checksum, since users may edit it.
+static bool is_broken_json(const char *folder, const char *name) {
+    Json *j = json_if_whole(folder, name);
+    bool broken = !j && exists(text("%s/%s", folder, name).s);
+    return json_free(j), on_any_rank(broken);
 }
 
 // What is wrong with a checkpoint, or "" if it is whole. Its weights alone are good without trainer/.
@@ -140,11 +142,9 @@ static Text find_damage(const char *folder, bool with_trainer) {
         const char *wrong = with_trainer || !starts_with(file->key, "trainer/") ? file_damage(folder, file) : NULL;
         if (wrong) damage = text("%.200s %s", file->key, wrong);
     }
-    const char *editable = tokenizer_files[TOKENIZER_CONFIG]; // it has no checksum, but a resumed run parses it
-    Json *config = json_if_whole(folder, editable);
-    if (with_trainer && on_any_rank(!config && exists(text("%s/%s", folder, editable).s)))
-        damage = text("%s is not valid JSON", editable);
-    json_free(sums), json_free(config);
+    if (is_broken_json(folder, "tokenizer_config.json")) damage = text("tokenizer_config.json is not valid JSON");
+    if (!with_trainer && is_broken_json(folder, "config.json")) damage = text("config.json is not valid JSON");
+    json_free(sums);
     return damage;
 }
 
@@ -180,8 +180,7 @@ static Json *read_trainer_state(Progress *p, DataMark *data, const char *path) {
         die("%s has format %zu, and this train_moe reads up to %d; update it", path, format, CHECKPOINT_FORMAT);
     const Json *elapsed = json_get(state, "elapsed_s");
     *p = (Progress){state_count(state, "step", path), state_count(state, "tokens", path),
-                    state_count(state, "position", path), elapsed && isfinite(elapsed->number) ? elapsed->number : 0,
-                    state_count(state, "run_id", path)};
+                    state_count(state, "position", path), elapsed && isfinite(elapsed->number) ? elapsed->number : 0};
     *data = (DataMark){state_count(state, "data_tokens", path), state_count(state, "data_digest", path),
                        state_count(state, "train_tokens", path)};
     return state;

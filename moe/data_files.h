@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     DataFile *at;
     size_t count, room;
-    size_t texts, skipped;
+    size_t texts, skipped, folder_links;
     Text binary; // the largest file that was skipped as such, or ""
     size_t binary_size;
     size_t not_utf8; // 1 + the index of the first text that seems to be in another encoding, or 0
@@ -28,7 +28,7 @@ typedef struct {
     const char *text_key;
 } DataFiles;
 
-enum { SHARD_HEADER = 1024, SNIFF_BYTES = 4096, MAX_FOLDER_DEPTH = 64 };
+enum { SHARD_HEADER = 1024, SNIFF_BYTES = 4096, MAX_FOLDER_DEPTH = 64, MAX_FOLDER_LINKS = 20000 };
 static const int32_t shard_magic[2][2] = {{20240520, 1}, {20240801, 7}}; // and version, for 16 and 32 bits
 
 static inline bool has_extension(const char *path, const char *extension) {
@@ -78,7 +78,7 @@ static inline bool parse_npy(DataFile *f, Bytes head) {
     size_t start = head.size > 6 && head.at[6] == 1 ? 10 : 12, length = 0, long_axes = 0;
     if (head.size >= start) memcpy(&length, head.at + 8, start - 8);
     if ((f->offset = start + length) > head.size)
-        die("%s: the file ends inside its header, or that is too long; save it again", f->path);
+        die("%s: the file ends inside its header, or that is over %d bytes; save it again", f->path, SNIFF_BYTES);
     head.at[f->offset - 1] = 0;
     const char *type = npy_value(head.at + start - !length, "descr"),
                *shape = npy_value(head.at + start - !length, "shape");
@@ -235,6 +235,8 @@ static inline void add_path(DataFiles *files, const char *path, const DataFiles 
         if (same_file(&except->at[i].info, &info)) return;
 
     if (S_ISDIR(info.st_mode)) {
+        if ((files->folder_links += is_link(path)) > MAX_FOLDER_LINKS) // a few can make billions of paths
+            die("the data leads through over %d links to folders, such as %s; remove some", MAX_FOLDER_LINKS, path);
         Names names = list_folder(path);
         for (size_t i = 0; i < names.count; i++)
             if (names.at[i][0] == '.') files->skipped++;

@@ -55,7 +55,7 @@ static inline bool next_chunk(Cutter *k, Chunk *c) {
                 human_bytes(MAX_TEXT_BYTES).s,
                 f->kind == TEXT ? "is it text?"
                                 : "each line must be one document, which `jq -c '.[]'` makes of a list");
-        size_t more = min_size(max_size(CHUNK_BYTES, min_size(c->size, MAX_TEXT_BYTES - c->size)),
+        size_t more = min_size(min_size(max_size(CHUNK_BYTES, c->size), MAX_TEXT_BYTES + 32 - c->size),
                                2 * (f->size - k->reader.at) + 16);
         c->text = reallocate(c->text, c->size + more + 1, 1);
         c->size += read_text(&k->reader, c->text + c->size, more);

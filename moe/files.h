@@ -88,12 +88,27 @@ static inline File open_to_read(const char *path) {
 
 static inline size_t file_size(const File *f) { return (size_t)lseek(f->fd, 0, SEEK_END); }
 
-static inline void read_at(const File *f, void *out, size_t size, size_t offset) {
+// Returns why it cannot, or NULL.
+static inline const char *try_read_at(int fd, void *out, size_t size, size_t offset) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = pread(f->fd, (char *)out + done, min_size(size - done, 1 << 30), (off_t)(offset + done));
-        if (n <= 0) die("%s: cannot read: %s; copy it again", f->path.s, n ? strerror(errno) : "it ends too early");
+        ssize_t n = pread(fd, (char *)out + done, min_size(size - done, 1 << 30), (off_t)(offset + done));
+        if (n <= 0) return n ? strerror(errno) : "it ends too early";
         done += (size_t)n;
     }
+    return NULL;
+}
+
+static inline void read_at(const File *f, void *out, size_t size, size_t offset) {
+    const char *problem = try_read_at(f->fd, out, size, offset);
+    if (problem) die("%s: cannot read: %s; copy it again", f->path.s, problem);
+}
+
+// For files that may be damaged. Returns a descriptor and the size, or -1.
+static inline int try_open(const char *path, size_t *size) {
+    struct stat s;
+    bool regular = stat(path, &s) == 0 && S_ISREG(s.st_mode);
+    *size = regular ? (size_t)s.st_size : 0;
+    return regular ? open(path, O_RDONLY) : -1;
 }
 
 // For settings and tokenizers, which are small.
@@ -190,6 +205,13 @@ static inline void write_file(const char *path, Bytes content) {
     write_at(&f, content.at, content.size, 0);
     sync_and_close(&f);
     check_write(rename(f.path.s, path) == 0, path);
+}
+
+// What is in the way is renamed, never deleted.
+static inline void set_aside(const char *path, const char *why) {
+    Text aside = text("%s.%s", path, why);
+    for (size_t n = 2; exists(aside.s); n++) aside = text("%s.%s-%zu", path, why, n);
+    check_write(rename(path, aside.s) == 0, path);
 }
 
 // A stream that prints into `out`, which is valid, and the caller's to free, after fclose.

@@ -11,22 +11,32 @@ static uint64_t fresh_bits(void) {
     return random_bits(random_bits(host_key(), (uint64_t)getpid()), (uint64_t)(now() * 1e9));
 }
 
+static void save_settings(Run *run) {
+    const Options *o = &run->options;
+    Json *before = json_if_whole(o->out, "settings.json");
+    run->progress.run_id = json_count(json_get(before, "run_id"));
+    if (run->progress.run_id == SIZE_MAX) run->progress.run_id = fresh_bits() >> 12; // so that JSON holds it exactly
+    json_free(before);
+    Bytes printed;
+    JsonWriter w = {print_into(&printed), 0};
+    json_put_count(&w, "run_id", run->progress.run_id);
+    write_settings(w, o, &run->plan);
+    write_printed(w.f, &printed, o->out, "settings.json");
+}
+
 static void prepare_output(Run *run) {
     Options *o = &run->options;
-    if (!run->resumed) run->progress.run_id = fresh_bits() >> 12; // so that JSON holds it exactly
     if (!run->log.file) {
         if (holds_run(o->out)) die("another train_moe has started in %s; choose another --out", o->out);
         make_folders(o->out);
         log_open(&run->log, o->out);
     }
-    log_rewind(&run->log, run->progress.step);
+    if (run->resumed) log_rewind(&run->log, run->progress.step);
+    else log_start_over(&run->log, o->out);
     go_back_to(o->out, run->progress.step);
     claim_tokens(run);
     keep_own_source(run);
-    Bytes printed;
-    FILE *f = print_into(&printed);
-    write_settings(f, o, &run->plan);
-    write_printed(f, &printed, o->out, "settings.json");
+    save_settings(run);
 }
 
 static Text launch_file(const char *out, uint64_t nonce) { return text("%s/.launch-%s", out, checksum_text(nonce).s); }

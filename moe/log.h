@@ -9,7 +9,7 @@ typedef struct {
     size_t step, tokens;
     size_t position; // sequences taken from the data
     double elapsed;  // seconds, over all the times that it ran
-    size_t run_id;   // drawn at its first start, to tell its checkpoints from another run's
+    size_t run_id;   // of its folder, which tells its checkpoints from those that were brought there
 } Progress;
 
 typedef struct {
@@ -36,6 +36,15 @@ static void log_open(Log *log, const char *out) {
     check_write(log->file, log->path.s);
     if (flock(fileno(log->file), LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
         die("another train_moe is writing to %s; stop it first, or choose another --out", out);
+}
+
+// With no checkpoint to go on from. The old log may be all that is left of a run.
+static void log_start_over(Log *log, const char *out) {
+    FILE *old = log->file;
+    if (fseek(old, 0, SEEK_END) == 0 && ftell(old) == 0) return;
+    set_aside(log->path.s, "old");
+    log_open(log, out);
+    fclose(old);
 }
 
 // Drops the records after `step`, which a resumed run will write again, and any line that was cut short.

@@ -31,12 +31,14 @@ static Steps list_checkpoints(const char *out, const char *suffix) {
 
 // NULL if the file is missing or damaged.
 static Json *json_if_whole(const char *folder, const char *name) {
-    Text path = text("%s/%s", folder, name), why;
-    struct stat s;
-    if (stat(path.s, &s) || !S_ISREG(s.st_mode) || s.st_size > MAX_TEXT_BYTES) return NULL;
-    Bytes source = read_file(path.s);
-    Json *j = json_try_parse(source, &why);
-    return free(source.at), j;
+    Bytes source;
+    Text why;
+    int fd = try_open(text("%s/%s", folder, name).s, &source.size);
+    if (fd < 0) return NULL;
+    source.at = source.size <= MAX_TEXT_BYTES ? allocate(source.size + 1, 1) : NULL;
+    Json *j = source.at && !try_read_at(fd, source.at, source.size, 0) ? json_try_parse(source, &why) : NULL;
+    close(fd), free(source.at);
+    return j;
 }
 
 // A list of files leads nowhere but into the checkpoint and its trainer/.
@@ -47,13 +49,6 @@ static bool is_inside_checkpoint(const char *name) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Publishing
-
-// A folder that is in the way of a checkpoint is renamed, never deleted.
-static void set_aside(const char *folder) {
-    Text aside = text("%s.damaged", folder);
-    for (size_t n = 2; exists(aside.s); n++) aside = text("%s.damaged-%zu", folder, n);
-    check_write(rename(folder, aside.s) == 0, folder);
-}
 
 // File systems without links go without `latest`, and so does a folder in which that name is someone's file.
 static void point_latest(const char *out, size_t step) {
@@ -77,7 +72,7 @@ static void publish_checkpoint(const char *out, size_t step) {
     Text folder = partial_path(out, step), final = checkpoint_path(out, step);
     sync_folder(text("%s/trainer", folder.s).s);
     sync_folder(folder.s);
-    if (exists(final.s)) set_aside(final.s);
+    if (exists(final.s)) set_aside(final.s, "damaged");
     check_write(rename(folder.s, final.s) == 0, final.s);
     point_latest(out, step);
     sync_folder(out);
@@ -86,7 +81,8 @@ static void publish_checkpoint(const char *out, size_t step) {
 // For a run that goes on from `step`, because the later ones are damaged.
 static void go_back_to(const char *out, size_t step) {
     Steps steps = list_checkpoints(out, "");
-    for (size_t i = 0; i < steps.count && steps.at[i] > step; i++) set_aside(checkpoint_path(out, steps.at[i]).s);
+    for (size_t i = 0; i < steps.count && steps.at[i] > step; i++)
+        set_aside(checkpoint_path(out, steps.at[i]).s, "damaged");
     if (steps.count) point_latest(out, step);
     free(steps.at);
 }

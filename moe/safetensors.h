@@ -109,7 +109,7 @@ static Archive archive_open(const char *path) {
     Text index = text("%s.index.json", path);
     if (exists(path) || !exists(index.s)) archive_add(&a, path);
     else archive_add_listed(&a, index.s);
-    qsort(a.tensors, a.count, sizeof *a.tensors, by_name);
+    if (a.count) qsort(a.tensors, a.count, sizeof *a.tensors, by_name);
     return a;
 }
 

@@ -90,6 +90,8 @@ static void start_from_checkpoint(Run *run, size_t step) {
     run->resumed = true;
     Text path = text("%s/" STATE_FILE, run->origin.s);
     Json *state = read_trainer_state(&run->progress, &run->mark, path.s);
+    if (run->progress.step != step)
+        die("%s holds step %zu; give it that number again, or move it away", run->origin.s, run->progress.step);
     run->saved = options_read(json_get(state, "settings"));
     inherit_settings(o, &run->saved, true, step > 0);
     adopt_origin(run, (ConfigFile){json_get(state, "config"), path.s});
@@ -117,6 +119,7 @@ static void recall_flags(Run *run, FILE *notes) {
     Text path = text("%s/settings.json", run->options.out);
     if (!exists_for_rank_0(path.s)) return;
     Json *settings = json_read(path.s);
+    if (!json_get(settings, "given")) die("%s is not a run's, and would be overwritten; choose another --out", path.s);
     run->saved = options_read(settings);
     inherit_settings(&run->options, &run->saved, false, false);
     say(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s",

@@ -17,13 +17,11 @@ typedef struct {
 typedef struct {
     Words words; // every token's bytes. The value is its id, or NO_ID for an added token that is not in the vocabulary.
     Ids word_of; // by id, an index into words, or NO_ID
-    Pairs merges;          // a pair's index is its rank
-    Ids merge_order;       // left, right, left, right
-    uint32_t of_byte[256]; // NO_ID for a byte that the vocabulary lacks, which is dropped
-    struct {
-        Added *at; // longest first
-        size_t count, room;
-    } added;
+    Pairs merges;                  // a pair's index is its rank
+    Ids merge_order;               // left, right, left, right
+    uint32_t of_byte[256];         // NO_ID for a byte that the vocabulary lacks, which is dropped
+    Words added[2];                // the early and the late ones; the value is the id
+    Ids added_sizes;               // each that any of them has, longest first
     uint8_t added_starts[1 << 13]; // a bit for each two bytes that one may begin with
     Split split;
     bool whole_pieces; // a piece that is in the vocabulary is one token, whatever the merges say
@@ -60,8 +58,8 @@ static Bpe *bpe_new(void) {
 
 static void bpe_free(Bpe *b) {
     if (!b) return;
-    words_free(&b->words);
-    free(b->word_of.at), free(b->merges.slots), free(b->merge_order.at), free(b->added.at), free(b);
+    words_free(&b->words), words_free(b->added), words_free(b->added + 1);
+    free(b->word_of.at), free(b->merges.slots), free(b->merge_order.at), free(b->added_sizes.at), free(b);
 }
 
 // Only one that is `mergeable` can be found by its bytes.
@@ -81,12 +79,15 @@ static void define_merge(Bpe *b, uint32_t left, uint32_t right, uint32_t merged)
 
 static void define_added(Bpe *b, Added token, const char *s, size_t size) {
     define_token(b, token.id, s, size, false);
-    RESERVE(b->added, 1);
+    if (!find_word(&b->added[token.late], s, size)) add_word(&b->added[token.late], s, size)->value = token.id;
+    Ids *sizes = &b->added_sizes;
     size_t i = 0;
-    for (size_t step = b->added.count; step; step /= 2) // to the place after all that are as long
-        while (i + step <= b->added.count && token_bytes(b, b->added.at[i + step - 1].id).size >= size) i += step;
-    memmove(b->added.at + i + 1, b->added.at + i, (b->added.count++ - i) * sizeof token);
-    b->added.at[i] = token;
+    while (i < sizes->count && sizes->at[i] > size) i++;
+    if (i == sizes->count || sizes->at[i] < size) {
+        RESERVE(*sizes, 1);
+        memmove(sizes->at + i + 1, sizes->at + i, (sizes->count++ - i) * sizeof *sizes->at);
+        sizes->at[i] = (uint32_t)size;
+    }
     for (unsigned second = 0; second < 256; second++)
         if (size == 1 || second == (unsigned char)s[1])
             b->added_starts[(unsigned char)s[0] << 5 | second >> 3] |= 1 << (second & 7);
@@ -110,7 +111,8 @@ static uint64_t bpe_digest(const Bpe *b) {
     uint64_t digest = random_bits(2U * b->split + b->whole_pieces, b->end_of_text);
     for (size_t id = 0; id < bpe_size(b); id++)
         digest = random_bits(digest, hash_bytes(token_bytes(b, id).at, token_bytes(b, id).size));
-    for (size_t i = 0; i < b->added.count; i++) digest += random_bits(b->added.at[i].late, b->added.at[i].id);
+    for (size_t late = 0; late < 2; late++)
+        for (size_t i = 0; i < b->added[late].count; i++) digest += random_bits(late, b->added[late].at[i].value);
     return random_bits(digest, hash_bytes((const char *)b->merge_order.at, b->merge_order.count * sizeof(uint32_t)));
 }
 
@@ -118,14 +120,13 @@ static uint64_t bpe_digest(const Bpe *b) {
 // Text into added tokens and pieces
 
 // The longest added token that begins at s, of the early or the late ones; or NULL.
-static inline const Added *added_at(const Bpe *b, const char *s, const char *end, bool late) {
+static inline const Word *added_at(const Bpe *b, const char *s, const char *end, bool late) {
     unsigned second = s + 1 < end ? (unsigned char)s[1] : 0;
     if (!(b->added_starts[(unsigned char)s[0] << 5 | second >> 3] >> (second & 7) & 1)) return NULL;
-    for (const Added *a = b->added.at; a < b->added.at + b->added.count; a++) {
-        Span token = token_bytes(b, a->id);
-        if (a->late == late && token.size <= (size_t)(end - s) && memcmp(s, token.at, token.size) == 0) return a;
-    }
-    return NULL;
+    const Word *found = NULL;
+    for (size_t i = 0; i < b->added_sizes.count && !found; i++)
+        if (b->added_sizes.at[i] <= (size_t)(end - s)) found = find_word(&b->added[late], s, b->added_sizes.at[i]);
+    return found;
 }
 
 // Called with NO_ID for a piece, and with its id for an added token.
@@ -139,12 +140,11 @@ static void visit_between(const Bpe *b, const char *s, const char *end, int roun
         return;
     }
     for (const char *at = s; at < end;) {
-        const Added *a = added_at(b, at++, end, round);
+        const Word *a = added_at(b, at++, end, round);
         if (!a) continue;
-        size_t size = token_bytes(b, a->id).size;
         visit_between(b, s, --at, round + 1, visit, context);
-        visit(context, at, size, a->id);
-        s = at += size;
+        visit(context, at, a->size, (uint32_t)a->value);
+        s = at += a->size;
     }
     visit_between(b, s, end, round + 1, visit, context);
 }
@@ -155,13 +155,13 @@ static void visit_pieces(const Bpe *b, const char *s, size_t size, Visit *visit,
 
 // The last place at which a text that goes on past `size` can be cut, without changing a token; or 0.
 static size_t last_cut(const Bpe *b, const char *s, size_t size) {
-    size_t reach = max_size(b->added.count ? token_bytes(b, b->added.at[0].id).size : 0, 4);
+    size_t reach = max_size(b->added_sizes.count ? b->added_sizes.at[0] : 0, 4);
     for (size_t at = size - min_size(size, reach); at > 0; at--) {
         bool safe = (!b->merges.count && !b->whole_pieces) || is_seam(s, s + at);
         for (size_t back = 1; safe && back <= min_size(at, reach); back++)
             for (int late = 0; late < 2; late++) {
-                const Added *a = added_at(b, s + at - back, s + size, late);
-                safe = safe && !(a && token_bytes(b, a->id).size > back);
+                const Word *a = added_at(b, s + at - back, s + size, late);
+                safe = safe && !(a && a->size > back);
             }
         if (safe) return at;
     }
@@ -221,6 +221,11 @@ static void propose(Encoder *e, uint32_t left) {
 static void merge_piece(Encoder *e, const char *s, size_t size) {
     assert(size < NO_ID); // no chunk is that long
     uint32_t count = 0;
+    if (!e->bpe->merges.count) {
+        for (const unsigned char *byte = (const unsigned char *)s; size--; byte++)
+            if (e->bpe->of_byte[*byte] != NO_ID) PUSH(*e->out, e->bpe->of_byte[*byte]);
+        return;
+    }
     RESERVE(e->symbols, size);
     Symbol *symbols = e->symbols.at;
     for (size_t i = 0; i < size; i++) {
@@ -229,7 +234,7 @@ static void merge_piece(Encoder *e, const char *s, size_t size) {
     }
     if (!count) return;
     symbols[count - 1].after = NO_ID;
-    for (uint32_t i = 0; e->bpe->merges.count && i < count; i++) propose(e, i);
+    for (uint32_t i = 0; i < count; i++) propose(e, i);
     while (e->heap.count) {
         Ranked best = heap_pop(&e->heap);
         uint32_t left = (uint32_t)best.second;

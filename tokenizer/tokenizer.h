@@ -122,8 +122,9 @@ static inline void take_added_tokens(Json *file, const Json *config) {
     Json **end = &added->first;
     for (const Json *token = listed->first; token && token->key; token = token->next) {
         const char *name = json_text(json_get(token, "content"));
-        if (!*name || find_word(&known, name, strlen(name))) continue;
+        size_t before = known.count;
         add_word(&known, name, strlen(name));
+        if (!*name || known.count == before) continue;
         while (*end) end = &(*end)->next;
         Bytes printed;
         FILE *f = print_into(&printed);

@@ -139,12 +139,12 @@ static void fuzz_data(Bytes input) {
 
 // state.json, as if its checksum had held; and the same bytes as checksums.json and as the log.
 static void fuzz_state(Bytes input) {
-    put("run/step-000001/" STATE_FILE, input), put("run/step-000001/" CHECKSUM_FILE, input),
+    put("run/step-000004/" STATE_FILE, input), put("run/step-000004/" CHECKSUM_FILE, input),
         put("run/log.jsonl", input);
     Run *run = new_run(5, (char *[]){"", "--out=run", "--resume", "--seq-len=7", "--gpus=1"});
-    find_damage("run/step-000001", true);
-    log_open(&run->log, "run"), log_rewind(&run->log, 1);
-    start_from_checkpoint(run, 1);
+    find_damage("run/step-000004", true);
+    log_open(&run->log, "run"), log_rewind(&run->log, 4);
+    start_from_checkpoint(run, 4);
     print_changes(&run->options, &run->saved);
     plan_and_save(run);
 }

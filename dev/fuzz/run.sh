@@ -8,7 +8,7 @@ shift
 work=$(mktemp -d) && cd "$work" || exit 1
 trap 'rm -rf "$work"' EXIT
 
-mkdir -p model tokenizer run/step-000001/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags}
+mkdir -p model tokenizer run/step-000004/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags}
 cp -R "$fixtures/format-1/step-000004" sample && cp sample/model.safetensors model/shard || exit 1
 for config in "$fixtures"/*/config.json; do cp "$config" "seeds/config/$(basename "${config%/*}")"; done
 cp sample/*.json sample/trainer/*.json seeds/json

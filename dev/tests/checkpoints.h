@@ -72,6 +72,19 @@ TEST(keep_spares_what_another_run_wrote) {
     TRAIN("--out new --resume --steps 6 --keep 1");
     CHECK(equal(succeed("cd new; echo step*; cat latest").out, "step-000001 step-000003 step-000006\nmine\n"));
     CHECK(!*find_damage("old/step-000003", true).s && !*find_damage("new/step-000001", true).s);
+    succeed("mkdir fork; mv old/step-000003 fork");
+    for (size_t steps = 4; steps <= 5; steps++) TRAIN("--out fork --resume --steps %zu --keep 1", steps);
+    CHECK(equal(succeed("cd fork; echo step*").out, "step-000003 step-000005\n"));
+    succeed("cp -R fork/step-000003 fork/step-000009");
+    REFUSED("fork/step-000009 holds step 3", "--out fork --resume --steps 9");
+}
+
+TEST(resume_overwrites_nothing_of_others) {
+    succeed("mkdir run; echo '{\"step\": 1}' > run/log.jsonl; echo '{\"tabs\": 4}' > run/settings.json");
+    REFUSED("settings.json is not a run's", TINY "--out run --resume");
+    succeed("rm run/settings.json");
+    TRAIN(TINY "--out run --resume");
+    CHECK(equal(contents("run/log.jsonl.old").at, "{\"step\": 1}\n") && records("run", "loss").count == 3);
 }
 
 TEST(damaged_checkpoint_is_skipped) {
@@ -89,6 +102,10 @@ TEST(damaged_checkpoint_is_skipped) {
         CHECK(is_folder("part/step-000004.damaged"));
         check_same_run("whole", "part");
     }
+    succeed("rm -rf part; cp -RP whole part; : > part/step-000004/config.json");
+    CHECK(strstr(TRAIN("--init part --steps 0").out, "step-000004: config.json is not valid JSON"));
+    succeed("cd part/step-000004/trainer; rm adam_v.bin; mkdir adam_v.bin");
+    CHECK(strstr(TRAIN("--out part --resume").out, "adam_v.bin cannot be read"));
     edit_file("part/step-000004/" CHECKSUM_FILE, "\"model", "\"../step-000002/model");
     CHECK(strstr(find_damage("part/step-000004", true).s, "is no file of a checkpoint"));
     succeed("rm -r part/step-000004; rm part/step-00000?/model.safetensors");

@@ -5,7 +5,7 @@
 //   FAULT=full:N   call N is a short write if it can be, and all later ones that need room fail with ENOSPC
 //   FAULT=kill:N   the process is killed just before call N
 //
-// The name of each call is appended to the file FAULT_LOG. Calls that only remove are counted only for `kill`.
+// Each call, with its path, is appended to the file FAULT_LOG. Calls that only remove are counted only for `kill`.
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -28,7 +28,7 @@ static Verdict judge(const char *call, const char *path, bool removes) {
     bool kills = *fault == 'k', full = fault[1] == 'u';
     if (removes && !kills) return PASS;
     int fd = REAL(open)(log, O_WRONLY | O_CREAT | O_APPEND, 0666);
-    dprintf(fd, "%s\n", call), REAL(close)(fd);
+    dprintf(fd, "%s %s\n", call, path), REAL(close)(fd);
 
     long late = ++calls - strtol(fault + strlen("fail:"), NULL, 10);
     if (late < 0 || (late > 0 && !full)) return PASS;
@@ -67,7 +67,7 @@ int close(int fd) { return fcntl(fd, F_GETFL) & O_RDWR && judge_descriptor("clos
 
 int fsync(int fd) { return judge_descriptor("fsync", fd) ? -1 : 0; } // no test cuts the power, so it need not wait
 int ftruncate(int fd, off_t size) { return judge_descriptor("ftruncate", fd) ? -1 : REAL(ftruncate)(fd, size); }
-int rename(const char *from, const char *to) { return judge("rename", to, false) ? -1 : REAL(rename)(from, to); }
+int rename(const char *from, const char *to) { return judge("rename", from, false) ? -1 : REAL(rename)(from, to); }
 int symlink(const char *to, const char *path) { return judge("symlink", path, false) ? -1 : REAL(symlink)(to, path); }
 int unlink(const char *path) { return judge("unlink", path, true) ? -1 : REAL(unlink)(path); }
 int rmdir(const char *path) { return judge("rmdir", path, true) ? -1 : REAL(rmdir)(path); }

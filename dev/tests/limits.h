@@ -39,8 +39,15 @@ TEST(limits_on_json) {
 TEST(limits_on_data) {
     cap_memory();
     put_repeated("a.jsonl", "{\"text\": \"", "a", SNIFF_BYTES, "");
-    CHECK(truncate("a.jsonl", 1L << 35) == 0);
-    REFUSED("a.jsonl|line of over 100 MB", TINY "--data a.jsonl");
+    const off_t sizes[] = {MAX_TEXT_BYTES + 100, 1L << 35};
+    for (size_t i = 0; i < LENGTH(sizes); i++) {
+        CHECK(truncate("a.jsonl", sizes[i]) == 0);
+        REFUSED("a.jsonl|line of over 100 MB", TINY "--data a.jsonl");
+    }
+    put_repeated("a.npy", "\x93NUMPY\1\1\1\x20", " ", 9000, "");
+    REFUSED("a.npy|over 4096 bytes", TINY "--data a.npy");
+    succeed("for i in $(seq 30); do mkdir $i; ln -s ../$((i + 1)) $i/a; ln -s ../$((i + 1)) $i/b; done");
+    REFUSED("20000 links", TINY "--data 1");
     Text deep = {"d"};
     for (size_t i = 0; i < MAX_FOLDER_DEPTH + 1; i++) deep = text("%s/d", deep.s);
     make_folders(deep.s);
@@ -60,6 +67,10 @@ TEST(limits_on_models) {
     put_file("m/model.safetensors", &(uint64_t){1L << 34}, 8);
     CHECK(truncate("m/model.safetensors", 1L << 35) == 0);
     REFUSED("m/model.safetensors|over 100 MB", "--init m --steps 0");
+    put_repeated("m/model.safetensors", "(length){", "\"\":0,", MAX_TENSORS, "\"\":0}");
+    File f = open_to_write("m/model.safetensors");
+    write_at(&f, &(uint64_t){file_size(&f) - 8}, 8, 0), close(f.fd);
+    REFUSED("m/model.safetensors|over 500000 tensors", "--init m --steps 0");
     unlink("m/model.safetensors");
     put_repeated("m/model.safetensors.index.json", "{\"weight_map\": {", "\"a\": \"%zu\",", MAX_ARCHIVE_FILES,
                  "\"a\": \"b\"}}");
@@ -70,6 +81,9 @@ TEST(limits_on_models) {
     REFUSED("t.json|131072 added tokens", "--tokenizer t.json");
     put_text("t.json", "{\"model\": {\"vocab\": {\"a\": 16777216}}}");
     REFUSED("t.json|2^24", "--tokenizer t.json");
+    put_repeated("t.json", "{\"model\": {\"vocab\": {\"a\": 0}}, \"added_tokens\": [{\"content\": \"", "a",
+                 MAX_ADDED_BYTES + 1, "\"}]}");
+    REFUSED("t.json|1024 bytes", "--tokenizer t.json");
 }
 
 // Speech models add tens of thousands, and list them in both files.

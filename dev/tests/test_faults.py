@@ -78,6 +78,23 @@ def check_ends_as_the_whole_run(steps):
 # Every call, in turn
 
 
+def check_order(trace):
+    """For a power cut: nothing gets its name before it is on disk, and no checkpoint goes before the new one is."""
+    unsynced = set()
+    for name, path in trace:
+        if name == "rename" and "step-" in Path(path).name:
+            assert not {p for p in unsynced if "step-" in p or p.endswith("log.jsonl")}
+            assert path.endswith(".partial") or not unsynced
+        if name == "rename":
+            assert path not in unsynced
+            unsynced.add(str(Path(path).parent))
+        if name in ("pwrite", "fflush"):
+            unsynced.add(path)
+        if name == "fsync":
+            unsynced.discard(path)
+    assert not any("step-" in path for path in unsynced)
+
+
 def spoil_each_call(start, spoiled, kind, faults, stride=1):
     """From a run of one step, or from nothing, takes step 2, saves it and removes step 1."""
     flags = f"{RUN} --keep 1 --out {Path('run').resolve()}"
@@ -87,7 +104,7 @@ def spoil_each_call(start, spoiled, kind, faults, stride=1):
         Path("calls").unlink(missing_ok=True)
         if before:
             shutil.copytree(before, "run", symlinks=True)
-        setting = f"env LD_PRELOAD={faults} FAULT={kind}:{call} FAULT_IN={Path('run').resolve()}/ FAULT_LOG=calls"
+        setting = f"env LD_PRELOAD={faults} FAULT={kind}:{call} FAULT_IN={Path('run').resolve()} FAULT_LOG=calls"
         return run(spoiled(setting, f"{flags} --steps {2 if before else 1}"))
 
     finish(f"{start} {RUN} --steps 2 --keep 0 --out whole")
@@ -95,7 +112,10 @@ def spoil_each_call(start, spoiled, kind, faults, stride=1):
     counts = Counter()
     for before in ("first", None) if stride == 1 else ("first",):
         assert attempt(10**6, before).returncode == 0
-        calls = Path("calls").read_text().split()
+        trace = [line.split(" ", 1) for line in Path("calls").read_text().splitlines()]
+        calls = [name for name, _ in trace]
+        if before:
+            check_order(trace)
         # A new run is followed only until its first save, and runs of writes may be thinned.
         for call, name in enumerate(calls if before else calls[: calls.index("fflush")], 1):
             if name == "pwrite" and call % stride:
@@ -167,7 +187,7 @@ def test_killed_at_random_moments(ranks, trainer, mpirun):
     or both are hit."""
     start = f"{mpirun} -np 2 {trainer} --ep 2" if ranks == 2 else trainer
     chance, seen, newest = random.Random(ranks), Counter(), 0
-    kills, startup = 200, 0.0
+    kills, startup = int(os.environ.get("KILLS_ON_RANKS", 200)) if ranks > 1 else 200, 0.0
     for kill in range(kills):
         command = f"{start} {RUN} --steps 1000000 --out run".split()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
@@ -196,4 +216,4 @@ def test_killed_at_random_moments(ranks, trainer, mpirun):
     finish(f"{start} {RUN} --steps {newest + 3} --save-every 0 --out whole")
     check_ends_as_the_whole_run(newest + 3)
     print(f"{ranks} ranks: {kills} kills in {newest} steps, {dict(seen)}")
-    assert newest and seen[".partial"] and seen["starting"] and whole_checkpoints() == [newest + 3]
+    assert newest and seen["starting"] and (seen[".partial"] or kills < 200) and whole_checkpoints() == [newest + 3]

@@ -46,28 +46,13 @@ def test_installed_programs_need_no_source(origin, tmp_path):
     shutil.rmtree(tmp_path / "dist")
 
     trainer, tokenizer = prefix / "bin/train_moe", prefix / "bin/moe_tokenize"
-    small = [
-        "--layers",
-        "1",
-        "--dim",
-        "16",
-        "--seq-len",
-        "8",
-        "--batch",
-        "2",
-        "--steps",
-        "2",
-        "--eval-tokens",
-        "8",
-        "--sample-tokens",
-        "2",
-    ]
+    small = "--layers 1 --dim 16 --seq-len 8 --batch 2 --steps 2 --eval-tokens 8 --sample-tokens 2"
     text = prefix / "share/doc/train_moe/docs/model.md"
     assert run(trainer, "--version", cwd=tmp_path) == f"train_moe {version}\n"
-    assert "our own source" in run(trainer, *small, cwd=tmp_path)
+    assert "our own source" in run(trainer, *small.split(), cwd=tmp_path)
     run(tokenizer, "train", "--vocab", 300, "--out", "t.json", text, cwd=tmp_path)
     run(tokenizer, "encode", "--tokenizer", "t.json", "--out", "shards", text, cwd=tmp_path)
-    assert "300 ids" in run(trainer, *small, "--data", "shards", cwd=tmp_path)
+    assert "300 ids" in run(trainer, *small.split(), "--data", "shards", cwd=tmp_path)
 
 
 def test_tarball_has_the_project_and_no_more(tmp_path):
