@@ -51,10 +51,10 @@ static inline bool next_chunk(Cutter *k, Chunk *c) {
     size_t cut = 0;
     while (!cut && !c->ends_file) {
         if (c->size > MAX_TEXT_BYTES)
-            die("%s has a %s of over %s; %s", f->path, f->kind == TEXT ? "stretch with no end of a word" : "line",
+            die("%s has a %s of over %s%s", f->path, f->kind == TEXT ? "stretch" : "line",
                 human_bytes(MAX_TEXT_BYTES).s,
-                f->kind == TEXT ? "is it text?"
-                                : "each line must be one document, which `jq -c '.[]'` makes of a list");
+                f->kind == TEXT ? " with no end of a word; is it text?"
+                                : "; each line must be one document, which `jq -c '.[]'` makes of a list");
         size_t more = min_size(min_size(max_size(CHUNK_BYTES, c->size), MAX_TEXT_BYTES + 32 - c->size),
                                2 * (f->size - k->reader.at) + 16);
         c->text = reallocate(c->text, c->size + more + 1, 1);

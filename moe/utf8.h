@@ -36,8 +36,10 @@ static inline size_t utf8_decode(uint32_t *code, const char *s, size_t size) {
 
 static inline bool is_utf8(const char *s) {
     uint32_t code = 0;
-    for (size_t left = strlen(s), length; left; s += length, left -= length)
-        if (!(length = utf8_decode(&code, s, left)) || (code == REPLACEMENT_CHARACTER && length == 1)) return false;
+    for (size_t left = strlen(s), length; left; s += length, left -= length) {
+        length = utf8_decode(&code, s, left);
+        if (!length || (code == REPLACEMENT_CHARACTER && length == 1)) return false;
+    }
     return true;
 }
 

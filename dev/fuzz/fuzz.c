@@ -184,7 +184,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     if (!target || !exists("sample/config.json")) die("%s needs a target, and is started by dev/fuzz/run.sh", **argv);
     (void)argc;
     tokenizers[0] = byte_tokenizer(), tokenizers[1] = tokenizer_at("sample");
-    held = NULL; // those are for good
+    static void *volatile for_good; // where the leak checker can see it
+    for_good = held, held = NULL;
+    (void)for_good;
     on_die = refuse;
     return 0;
 }

@@ -44,6 +44,10 @@ TEST(limits_on_data) {
         CHECK(truncate("a.jsonl", sizes[i]) == 0);
         REFUSED("a.jsonl|line of over 100 MB", TINY "--data a.jsonl");
     }
+    put_repeated("a.txt", "", "a", SNIFF_BYTES, "");
+    CHECK(truncate("a.txt", 1L << 35) == 0);
+    REFUSED("a.txt|over 100 MB with no end of a word", TINY "--data a.txt --tokenizer %s/format-1/step-000004",
+            shell_word(fixtures.s).s);
     put_repeated("a.npy", "\x93NUMPY\1\1\1\x20", " ", 9000, "");
     REFUSED("a.npy|over 4096 bytes", TINY "--data a.npy");
     succeed("for i in $(seq 30); do mkdir $i; ln -s ../$((i + 1)) $i/a; ln -s ../$((i + 1)) $i/b; done");
