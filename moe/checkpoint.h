@@ -91,7 +91,7 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
     if (!world.rank) {
         write_file(text("%s/" CHECKSUM_FILE, folder.s).s, sums);
         publish_checkpoint(o->out, progress.step);
-        prune_checkpoints(o->out, o->keep, progress.run_id);
+        prune_checkpoints(o->out, o->keep);
     }
     free(sums.at);
     barrier(); // so that the next step's time has none of this in it
@@ -131,9 +131,16 @@ static bool is_broken_json(const char *folder, const char *name) {
     return json_free(j), on_any_rank(broken);
 }
 
+static bool has_weights(const char *folder) {
+    Text path = text("%s/%s", folder, state_files[WEIGHTS]);
+    return exists(path.s) || exists(text("%s.index.json", path.s).s);
+}
+
 // What is wrong with a checkpoint, or "" if it is whole. Its weights alone are good without trainer/.
 static Text find_damage(const char *folder, bool with_trainer) {
     Text damage = {""};
+    if (!exists_for_rank_0(text("%s/.", folder).s)) return text("the folder cannot be opened");
+    if (on_any_rank(!world.rank && !has_weights(folder))) return text("%s is missing", state_files[WEIGHTS]);
     if (!exists_for_rank_0(text("%s/" CHECKSUM_FILE, folder).s))
         return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
     Json *sums = json_if_whole(folder, CHECKSUM_FILE);

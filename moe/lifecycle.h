@@ -14,12 +14,13 @@ static uint64_t fresh_bits(void) {
 static void save_settings(Run *run) {
     const Options *o = &run->options;
     Json *before = json_if_whole(o->out, "settings.json");
-    run->progress.run_id = json_count(json_get(before, "run_id"));
-    if (run->progress.run_id == SIZE_MAX) run->progress.run_id = fresh_bits() >> 12; // so that JSON holds it exactly
-    json_free(before);
+    Text path = text("%s/settings.json", o->out);
+    if (!before && exists(path.s)) set_aside(path.s, "damaged");
+    run->progress.run_id = fresh_bits() >> 12; // so that JSON holds it exactly
     Bytes printed;
     JsonWriter w = {print_into(&printed), 0};
-    json_put_count(&w, "run_id", run->progress.run_id);
+    write_history(&w, before, run->progress.run_id, run->resumed ? run->progress.step : SIZE_MAX);
+    json_free(before);
     write_settings(w, o, &run->plan);
     write_printed(w.f, &printed, o->out, "settings.json");
 }
@@ -149,7 +150,7 @@ static int run_finish(Run *run) {
     else if (run->running && o->steps && !o->no_save) print_next_steps(run);
     if (run->device.model) run->device.backend->destroy(run->device.model);
     if (run->device.model && o->device == DEVICE_CUDA) cuda_model()->close();
-    if (run->log.file) fclose(run->log.file);
+    log_close(&run->log);
     corpus_close(&run->data);
     corpus_close(&run->val_data);
     tokenizer_free(&run->tokenizer);

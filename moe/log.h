@@ -9,7 +9,7 @@ typedef struct {
     size_t step, tokens;
     size_t position; // sequences taken from the data
     double elapsed;  // seconds, over all the times that it ran
-    size_t run_id;   // of its folder, which tells its checkpoints from those that were brought there
+    size_t run_id;   // drawn each time that it starts; see run_folder.h
 } Progress;
 
 typedef struct {
@@ -23,19 +23,35 @@ typedef struct {
 typedef struct {
     FILE *file; // NULL if the run writes nothing, and on every rank but 0
     Text path;
+    int folder; // locked; 0 until then, which guard_files keeps from being a file's
     const Plan *plan;
     double peak;         // FLOP/s
     double began;        // when the run would have begun, had it never stopped
     double step_seconds; // a moving average, for the time left
 } Log;
 
-// The lock lasts as long as the process, so a killed run leaves none. File systems without locks go unguarded.
+// A lock lasts as long as the process, so a killed run leaves none. File systems without locks go unguarded.
+static void take_lock(int fd, const char *out) {
+    if (flock(fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
+        die("another train_moe is writing to %s; stop it first, or choose another --out", out);
+}
+
+// Before anything is written there. NFS locks only files that are open for writing, so the log is locked too.
+static void lock_folder(Log *log, const char *out) {
+    if (log->folder <= 0) take_lock(log->folder = open(out, O_RDONLY), out);
+}
+
 static void log_open(Log *log, const char *out) {
+    lock_folder(log, out);
     log->path = text("%s/log.jsonl", out);
     log->file = fopen(log->path.s, "a+");
     check_write(log->file, log->path.s);
-    if (flock(fileno(log->file), LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
-        die("another train_moe is writing to %s; stop it first, or choose another --out", out);
+    take_lock(fileno(log->file), out);
+}
+
+static void log_close(Log *log) {
+    if (log->file) fclose(log->file);
+    if (log->folder > 0) close(log->folder);
 }
 
 // With no checkpoint to go on from. The old log may be all that is left of a run.

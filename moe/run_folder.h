@@ -48,11 +48,50 @@ static bool is_inside_checkpoint(const char *name) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Whose a checkpoint is
+//
+// Each start or resume draws an id. Its checkpoints carry that, and the folder's settings.json lists them all. So one
+// that was brought in is known as such, even if it comes from a copy of this run.
+
+static bool was_written_here(const char *folder, const Json *settings) {
+    Json *state = json_if_whole(folder, STATE_FILE);
+    size_t id = json_count(json_get(state, "run_id"));
+    json_free(state);
+    const Json *ids = json_get(settings, "run_ids"), *listed = ids && id != SIZE_MAX ? ids->first : NULL;
+    while (listed && json_count(listed) != id) listed = listed->next;
+    return listed;
+}
+
+// A run may go on from what it wrote, or from what its folder was first found with, but not jump to another's.
+static void check_may_resume(const char *out, size_t step, FILE *notes) {
+    Text folder = checkpoint_path(out, step);
+    Json *settings = json_if_whole(out, "settings.json");
+    size_t found_at = json_count(json_get(settings, "found_at"));
+    if (!json_get(settings, "run_ids"))
+        say(notes, "note        no settings.json says who wrote the checkpoints in %s, so --keep spares them", out);
+    else if ((found_at == SIZE_MAX || step > found_at) && !was_written_here(folder.s, settings))
+        die("%s was written by another run; move it away, or into a new folder to go on from it there", folder.s);
+    json_free(settings);
+}
+
+// `before` is the folder's settings.json, or NULL; `step` is the one resumed from, or SIZE_MAX.
+static void write_history(JsonWriter *w, const Json *before, size_t run_id, size_t step) {
+    const Json *ids = json_get(before, "run_ids");
+    fputc('[', json_key(w, "run_ids"));
+    for (const Json *id = ids ? ids->first : NULL; id; id = id->next) fprintf(w->f, "%zu, ", json_count(id));
+    fprintf(w->f, "%zu]", run_id);
+    size_t found_at = ids && step != SIZE_MAX ? json_count(json_get(before, "found_at")) : step;
+    if (found_at != SIZE_MAX) json_put_count(w, "found_at", found_at);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // Publishing
 
 // File systems without links go without `latest`, and so does a folder in which that name is someone's file.
 static void point_latest(const char *out, size_t step) {
     Text latest = text("%s/latest", out), link = text("%s.partial", latest.s);
+    if (!is_link(latest.s) && exists(text("%s/" STATE_FILE, latest.s).s))
+        set_aside(latest.s, "old"); // a copy has followed the link, and it would stay at these weights
     if (exists(latest.s) && (!is_link(latest.s) || same_place(latest.s, checkpoint_path(out, step).s))) return;
     unlink(link.s);
     bool made = symlink(text("step-%06zu", step).s, link.s) == 0;
@@ -110,21 +149,17 @@ static void finish_removing(const char *out, size_t step) {
     if (rmdir(folder.s)) rename(folder.s, was.s);
 }
 
-static bool is_own_checkpoint(const char *folder, size_t run_id) {
-    Json *state = is_link(folder) || is_link(text("%s/trainer", folder).s) ? NULL : json_if_whole(folder, STATE_FILE);
-    bool own = json_count(json_get(state, "run_id")) == run_id;
-    return json_free(state), own;
-}
-
-static void prune_checkpoints(const char *out, size_t keep, size_t run_id) {
+static void prune_checkpoints(const char *out, size_t keep) {
     Steps steps = list_checkpoints(out, "");
+    Json *settings = json_if_whole(out, "settings.json");
     for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
         Text folder = checkpoint_path(out, steps.at[i]);
-        if (!is_own_checkpoint(folder.s, run_id) || ++kept <= keep) continue;
+        if (is_link(folder.s) || is_link(text("%s/trainer", folder.s).s)) continue;
+        if (!was_written_here(folder.s, settings) || ++kept <= keep) continue;
         check_write(rename(folder.s, text("%s.removing", folder.s).s) == 0, folder.s);
         finish_removing(out, steps.at[i]);
     }
-    free(steps.at);
+    json_free(settings), free(steps.at);
 }
 
 static void remove_files_and_folder(const char *folder) {

@@ -119,7 +119,6 @@ static void recall_flags(Run *run, FILE *notes) {
     Text path = text("%s/settings.json", run->options.out);
     if (!exists_for_rank_0(path.s)) return;
     Json *settings = json_read(path.s);
-    if (!json_get(settings, "given")) die("%s is not a run's, and would be overwritten; choose another --out", path.s);
     run->saved = options_read(settings);
     inherit_settings(&run->options, &run->saved, false, false);
     say(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s",
@@ -133,20 +132,31 @@ static bool holds_run(const char *out) {
     return steps.count || exists(text("%s/log.jsonl", out).s) || exists(text("%s/settings.json", out).s);
 }
 
+// It is locked before its checkpoints are read.
+static void reopen_folder(Run *run) {
+    const char *out = run->options.out;
+    Json *settings = json_if_whole(out, "settings.json");
+    if (settings && !json_get(settings, "given"))
+        die("%s/settings.json is not a run's, and would be overwritten; choose another --out", out);
+    json_free(settings);
+    log_open(&run->log, out);
+    remove_unfinished(out);
+}
+
 static void choose_model(Run *run) {
     Options *o = &run->options;
     FILE *notes = print_into(&run->notes);
     count_default(&o->gpus, world.ranks); // from here on, it is the number of ranks
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
-    if (o->out &&
-        (exists(text("%s/model.safetensors", o->out).s) || exists(text("%s/model.safetensors.index.json", o->out).s)))
+    if (o->out && has_weights(o->out))
         die("--out %s is a model's folder; give the folder of a run, or a new one", o->out);
     bool occupied = o->out && !o->dry_run && !world.rank && holds_run(o->out);
     if (occupied && !o->resume)
         die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
-    if (occupied) log_open(&run->log, o->out), remove_unfinished(o->out); // lock it before reading it
+    if (occupied) reopen_folder(run);
     size_t step = o->resume ? newest_whole_checkpoint(o->out, true, notes) : SIZE_MAX;
     if (o->resume && step == SIZE_MAX) recall_flags(run, notes);
+    if (occupied && step != SIZE_MAX) check_may_resume(o->out, step, notes);
     if (step != SIZE_MAX) start_from_checkpoint(run, step);
     else if (o->init) start_from_init(run, notes);
     else start_afresh(run);

@@ -53,6 +53,8 @@ static uint64_t texts_digest(const DataFiles *files, bool times) {
 }
 
 static void tokenize_for_run(Run *run, const Corpus *corpus, const char *folder, const char *path) {
+    make_folders(run->options.out);
+    lock_folder(&run->log, run->options.out);
     if (!unclaimed.files.count) atexit(before_leaving = remove_unclaimed);
     unclaimed.folders[0] = text("%s", folder), unclaimed.folders[1] = text("%s", run->options.out);
     make_folders(folder);

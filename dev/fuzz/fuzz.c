@@ -137,11 +137,17 @@ static void fuzz_data(Bytes input) {
     corpus_close(&corpus);
 }
 
-// state.json, as if its checksum had held; and the same bytes as checksums.json and as the log.
+// state.json, as if its checksum had held; and the same bytes as checksums.json, the log and settings.json.
 static void fuzz_state(Bytes input) {
     put("run/step-000004/" STATE_FILE, input), put("run/step-000004/" CHECKSUM_FILE, input),
         put("run/log.jsonl", input);
+    put("run/settings.json", input);
     Run *run = new_run(5, (char *[]){"", "--out=run", "--resume", "--seq-len=7", "--gpus=1"});
+    Bytes printed;
+    JsonWriter w = {print_into(&printed), 0};
+    Json *settings = json_if_whole("run", "settings.json");
+    was_written_here("run/step-000004", settings), write_history(&w, settings, 1, 4), json_end(&w);
+    json_free(read_back(w.f, &printed)), json_free(settings);
     find_damage("run/step-000004", true);
     log_open(&run->log, "run"), log_rewind(&run->log, 4);
     start_from_checkpoint(run, 4);

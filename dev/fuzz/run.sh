@@ -16,6 +16,7 @@ cp sample/model.safetensors seeds/safetensors
 printf '\073\0\0\0\0\0\0\0%s1234' '{"a":{"dtype":"BF16","shape":[1,2],"data_offsets":[0,4]}}  ' > seeds/safetensors/small
 echo '{"weight_map": {"a": "shard", "b": "shard"}}' > seeds/safetensors/index
 cp sample/trainer/*.json "$fixtures/format-1/log.jsonl" seeds/state
+echo '{"run_id": 2, "run_ids": [1, 2], "found_at": 4}' > seeds/state/history
 cp sample/tokenizer.json seeds/tokenizer
 printf '%s\0%s' '{"added_tokens": [{"id": 4, "content": "</s>", "normalized": true}], "normalizer": {"type": "NFC"},
 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, {"type": "ByteLevel"}]},

@@ -75,14 +75,48 @@ TEST(keep_spares_what_another_run_wrote) {
     succeed("mkdir fork; mv old/step-000003 fork");
     for (size_t steps = 4; steps <= 5; steps++) TRAIN("--out fork --resume --steps %zu --keep 1", steps);
     CHECK(equal(succeed("cd fork; echo step*").out, "step-000003 step-000005\n"));
-    succeed("cp -R fork/step-000003 fork/step-000009");
-    REFUSED("fork/step-000009 holds step 3", "--out fork --resume --steps 9");
+    succeed("cp -R fork/step-000005 fork/step-000009");
+    REFUSED("fork/step-000009 holds step 5", "--out fork --resume --steps 9");
+}
+
+TEST(copies_of_a_run_are_other_runs) {
+    TRAIN(TINY "--keep 1 --out run");
+    succeed("cp -RP run fork");
+    TRAIN("--out fork --resume --steps 5 --lr 1e-4");
+    CHECK(equal(succeed("cd fork; echo step*; mv step-000005 ../run").out, "step-000005\n"));
+    REFUSED("run/step-000005 was written by another run", "--out run --resume --steps 6");
+    CHECK(records("run", "loss").count == 3);
+    succeed("mv run/step-000005 .");
+    TRAIN("--out run --resume --steps 6");
+    succeed("mv step-000005 run");
+    TRAIN("--out run --resume --steps 7");
+    CHECK(equal(succeed("cd run; echo step*").out, "step-000005 step-000007\n"));
+}
+
+TEST(run_goes_on_from_what_its_folder_was_found_with) {
+    TRAIN(TINY "--keep 1 --out run");
+    succeed("echo '{\"run_i' > run/settings.json");
+    CHECK(strstr(TRAIN("--out run --resume --steps 4").out, "--keep spares them"));
+    CHECK(exists("run/settings.json.damaged") && exists("run/step-000003"));
+    for (size_t i = 0; i < 2; i++) {
+        succeed("rm -r run/step-000004");
+        CHECK(!strstr(TRAIN("--out run --resume --steps 4").out, "--keep spares them"));
+    }
+}
+
+// As zip and `cp -L` leave it.
+TEST(latest_that_was_copied_as_a_folder) {
+    TRAIN(TINY "--out run");
+    succeed("cp -RL run copy");
+    TRAIN("--out copy --resume --steps 4");
+    CHECK(same_place("copy/latest", "copy/step-000004") && !*find_damage("copy/latest.old", true).s);
 }
 
 TEST(resume_overwrites_nothing_of_others) {
-    succeed("mkdir run; echo '{\"step\": 1}' > run/log.jsonl; echo '{\"tabs\": 4}' > run/settings.json");
-    REFUSED("settings.json is not a run's", TINY "--out run --resume");
-    succeed("rm run/settings.json");
+    succeed("mkdir mine; echo '{}' > mine/settings.json");
+    REFUSED("settings.json is not a run's", TINY "--out mine --resume");
+    CHECK(!exists("mine/log.jsonl"));
+    succeed("mkdir run; echo '{\"step\": 1}' > run/log.jsonl");
     TRAIN(TINY "--out run --resume");
     CHECK(equal(contents("run/log.jsonl.old").at, "{\"step\": 1}\n") && records("run", "loss").count == 3);
 }
@@ -173,12 +207,26 @@ TEST(closed_stdout_costs_nothing) {
 TEST(one_run_to_a_folder) {
     pid_t child = start_shell(text("exec %s > /dev/null", COMMAND(ENDLESS "--out run")).s);
     wait_for_a_step("run");
+    succeed("mv run/log.jsonl .");
     Result second = shell(COMMAND(ENDLESS "--steps 1 --out run --resume"));
+    succeed("mv log.jsonl run");
     kill(child, SIGKILL);
     finish_shell(child);
     check_refusal(second, "a second run", "another train_moe");
     TRAIN(ENDLESS "--steps 1 --out run --resume");
     CHECK(records("run", "loss").count == 1);
+}
+
+// The first run is played by this test, and has yet to open its log.
+TEST(second_run_leaves_the_first_ones_tokens) {
+    succeed("mkdir run; printf 'line\\r\\n%.0s' $(seq 99) > a.txt");
+    Log first = {0};
+    lock_folder(&first, "run");
+    REFUSED("another train_moe", TINY "--data a.txt --out run");
+    CHECK(is_folder("run") && !exists("run/tokens"));
+    log_close(&first);
+    TRAIN(TINY "--data a.txt --out run");
+    CHECK(is_folder("run/tokens"));
 }
 
 TEST(signal_during_an_evaluation_saves_and_finishes_it) {
@@ -264,4 +312,7 @@ TEST(init_takes_the_newest_weights) {
     CHECK(strstr(TRAIN("--init run --steps 0").out, "weights     run/step-000003"));
     succeed("rm -r run/step-*/trainer");
     CHECK(strstr(TRAIN("--init run --steps 0").out, "weights     run/step-000003"));
+    succeed("rm run/step-000003/model.safetensors; ln -s nowhere run/step-000004");
+    const char *out = TRAIN("--init run --steps 0").out;
+    CHECK(strstr(out, "step-000004: the folder cannot be opened") && strstr(out, "weights     run/step-000002"));
 }
