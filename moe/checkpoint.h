@@ -77,9 +77,10 @@ static void write_descriptions(JsonWriter *checksums, const char *folder, const 
 }
 
 // All ranks write the tensors. Rank 0 does the rest, after the last of them has synced.
-static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokenizer, Progress progress, DataMark data) {
+static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokenizer, Progress progress, DataMark data,
+                            const Json *settings) {
     Text folder = partial_path(o->out, progress.step);
-    if (!world.rank) begin_checkpoint(o->out, progress.step);
+    if (!world.rank) check_not_taken(o->out, progress.run_id), begin_checkpoint(o->out, progress.step);
     barrier();
     Bytes sums;
     JsonWriter checksums = {print_into(&sums), 0};
@@ -91,7 +92,7 @@ static void checkpoint_save(Device d, const Options *o, const Tokenizer *tokeniz
     if (!world.rank) {
         write_file(text("%s/" CHECKSUM_FILE, folder.s).s, sums);
         publish_checkpoint(o->out, progress.step);
-        prune_checkpoints(o->out, o->keep);
+        prune_checkpoints(o->out, o->keep, settings);
     }
     free(sums.at);
     barrier(); // so that the next step's time has none of this in it

@@ -23,6 +23,7 @@ static void save_settings(Run *run) {
     json_free(before);
     write_settings(w, o, &run->plan);
     write_printed(w.f, &printed, o->out, "settings.json");
+    run->settings = json_read(path.s);
 }
 
 static void prepare_output(Run *run) {
@@ -135,7 +136,7 @@ static void save(Run *run) {
     if (is_saved(run) || run->options.no_save) return;
     run->progress.elapsed = now() - run->log.began;
     log_sync(&run->log);
-    checkpoint_save(run->device, &run->options, &run->tokenizer, run->progress, run->mark);
+    checkpoint_save(run->device, &run->options, &run->tokenizer, run->progress, run->mark, run->settings);
     run->last_saved = checkpoint_path(run->options.out, run->progress.step);
     run->saved_at = now();
     printf("saved       %s\n", run->last_saved.s);
@@ -156,6 +157,7 @@ static int run_finish(Run *run) {
     tokenizer_free(&run->tokenizer);
     options_free(&run->options);
     options_free(&run->saved);
+    json_free(run->settings);
     plan_free(&run->plan);
     free(run->notes.at);
     free(run->kept_source.at);

@@ -19,6 +19,7 @@ typedef struct {
     Tokenizer tokenizer;
     Progress progress;
     Log log;
+    Json *settings; // on rank 0, settings.json as this run wrote it
 
     Text origin;                  // the folder that the weights come from, or "" for fresh ones
     const ModelType *origin_type; // how they are spelled there

@@ -70,7 +70,21 @@ static void check_may_resume(const char *out, size_t step, FILE *notes) {
     if (!json_get(settings, "run_ids"))
         say(notes, "note        no settings.json says who wrote the checkpoints in %s, so --keep spares them", out);
     else if ((found_at == SIZE_MAX || step > found_at) && !was_written_here(folder.s, settings))
-        die("%s was written by another run; move it away, or into a new folder to go on from it there", folder.s);
+        die("%s was written by another run, going by settings.json; move it away, or into a new folder to go on from "
+            "it there",
+            folder.s);
+    json_free(settings);
+}
+
+// The lock does not hold a folder's name: that may be moved or removed under a run, and then taken by another.
+static void check_not_taken(const char *out, size_t run_id) {
+    Json *settings = json_if_whole(out, "settings.json");
+    const Json *ids = json_get(settings, "run_ids"), *last = ids ? ids->first : NULL;
+    while (last && last->next) last = last->next;
+    if (last && json_count(last) != run_id)
+        die("%s now holds another run, so this one stops without saving; resume it from its own folder, if that was "
+            "moved",
+            out);
     json_free(settings);
 }
 
@@ -149,9 +163,8 @@ static void finish_removing(const char *out, size_t step) {
     if (rmdir(folder.s)) rename(folder.s, was.s);
 }
 
-static void prune_checkpoints(const char *out, size_t keep) {
+static void prune_checkpoints(const char *out, size_t keep, const Json *settings) {
     Steps steps = list_checkpoints(out, "");
-    Json *settings = json_if_whole(out, "settings.json");
     for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
         Text folder = checkpoint_path(out, steps.at[i]);
         if (is_link(folder.s) || is_link(text("%s/trainer", folder.s).s)) continue;
@@ -159,7 +172,7 @@ static void prune_checkpoints(const char *out, size_t keep) {
         check_write(rename(folder.s, text("%s.removing", folder.s).s) == 0, folder.s);
         finish_removing(out, steps.at[i]);
     }
-    json_free(settings), free(steps.at);
+    free(steps.at);
 }
 
 static void remove_files_and_folder(const char *folder) {

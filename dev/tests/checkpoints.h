@@ -217,6 +217,29 @@ TEST(one_run_to_a_folder) {
     CHECK(records("run", "loss").count == 1);
 }
 
+TEST(run_whose_folder_was_taken_leaves_it_alone) {
+    pid_t child = start_shell(text("exec %s 2> first.txt", COMMAND(ENDLESS "--keep 1 --out run > /dev/null")).s);
+    wait_for_a_step("run");
+    succeed("mv run moved");
+    Result second = shell(COMMAND(TINY "--save-every 1 --keep 0 --out run"));
+    kill(child, SIGTERM);
+    CHECK(finish_shell(child).status == 1 && second.status == 0);
+    CHECK(strstr(contents("first.txt").at, "run now holds another run"));
+    CHECK(equal(succeed("cd run; echo step*").out, "step-000001 step-000002 step-000003\n"));
+    CHECK(same_place("run/latest", "run/step-000003"));
+}
+
+TEST(keep_outlasts_the_loss_of_settings) {
+    TRAIN(ENDLESS "--steps 1 --keep 1 --out run");
+    succeed("rm run/log.jsonl");
+    pid_t child = start_shell(text("exec %s > /dev/null", COMMAND("--steps 1000000000 --out run --resume")).s);
+    wait_for_a_step("run");
+    CHECK(unlink("run/settings.json") == 0);
+    kill(child, SIGTERM);
+    CHECK(finish_shell(child).status == 75);
+    CHECK(!exists("run/step-000001") && !*find_damage("run/latest", true).s);
+}
+
 // The first run is played by this test, and has yet to open its log.
 TEST(second_run_leaves_the_first_ones_tokens) {
     succeed("mkdir run; printf 'line\\r\\n%.0s' $(seq 99) > a.txt");
