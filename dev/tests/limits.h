@@ -15,11 +15,12 @@ static void put_repeated(const char *path, const char *start, const char *format
     CHECK(fclose(f) == 0);
 }
 
-// A sanitizer or an emulator reserves more addresses than that for itself.
+// The cap is on what the trainer allocates, since the code of cuBLAS and NCCL alone takes 0.9 GB of addresses.
+// A sanitizer or an emulator reserves more than the cap for itself.
 static void cap_memory(void) {
 #ifndef __SANITIZE_ADDRESS__
     if (*environment("RUNNER", "")) return;
-    trainer = text("ulimit -v 1000000; OMP_NUM_THREADS=2 %s", trainer.s);
+    trainer = text("ulimit -d 800000; OMP_NUM_THREADS=2 %s", trainer.s);
 #endif
 }
 
