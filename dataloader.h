@@ -201,16 +201,18 @@ static size_t stream_copy(int *out, Stream stream, size_t first, size_t count, s
     return SIZE_MAX;
 }
 
-// Dies if stream_copy has returned an index.
-static void refuse_token(const Corpus *corpus, size_t index, size_t vocab) {
-    if (index == SIZE_MAX) return;
+// Says what is wrong with the token at an index that stream_copy has returned, or "" for SIZE_MAX.
+static Text token_problem(const Corpus *corpus, size_t index, size_t vocab) {
+    if (index == SIZE_MAX) return (Text){""};
     const FileTokens *part = part_holding(corpus, index);
-    die("%s: token %zu has id %zu, but the vocabulary has %zu; give the --vocab or model of its tokenizer",
-        corpus->files.at[part - corpus->parts].path, index - part->first, token_at(part, index), vocab);
+    return text("%.3000s: token %zu has id %zu, but the vocabulary has %zu; give the --vocab or model of its tokenizer",
+                corpus->files.at[part - corpus->parts].path, index - part->first, token_at(part, index), vocab);
 }
 
-static void stream_read(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
-    refuse_token(stream.corpus, stream_copy(out, stream, first, count, vocab), vocab);
+// Returns what is wrong with the data, or "". It does not die, so that a run can save its weights first. Even after a
+// problem, `out` has only ids of the vocabulary, so a rank can go through the step that the other ranks are taking.
+static Text stream_read(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
+    return token_problem(stream.corpus, stream_copy(out, stream, first, count, vocab), vocab);
 }
 
 // Hashes the corpus's length and evenly spaced samples of its tokens. With this, a resumed run can tell data that has
@@ -222,7 +224,8 @@ static uint64_t corpus_digest(const Corpus *corpus, size_t vocab) {
     for (size_t first = 0; first < corpus->tokens; first += max_size(SAMPLE_TOKENS, corpus->tokens / SAMPLES)) {
         int ids[SAMPLE_TOKENS];
         size_t count = min_size(SAMPLE_TOKENS, corpus->tokens - first);
-        stream_read(ids, all, first, count, vocab);
+        const Text problem = stream_read(ids, all, first, count, vocab);
+        if (*problem.s) die("%s", problem.s);
         for (size_t i = 0; i < count; i++) digest = random_bits(digest, (uint64_t)ids[i]);
     }
     return digest >> 12; // 52 bits, which a JSON number holds exactly
@@ -256,9 +259,10 @@ typedef struct {
     uint64_t seed;
 } Loader;
 
-// Loads B sequences. `position` is the number of sequences that come before them, over all epochs.
+// Loads B sequences. `position` is the number of sequences that come before them, over all epochs. Returns a problem,
+// as stream_read does.
 //   inputs, targets (B, T)
-static void load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
+static Text load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
     enum { TOKENS_PER_TASK = 128 };
     size_t T = loader->T, sequences = stream_sequences(loader->stream, T);
     assert(sequences);
@@ -272,5 +276,5 @@ static void load_batch(int *inputs, int *targets, const Loader *loader, size_t p
             bad = min_size(bad, stream_copy(inputs + b * T + t, loader->stream, i * T + t, count, loader->vocab));
             bad = min_size(bad, stream_copy(targets + b * T + t, loader->stream, i * T + t + 1, count, loader->vocab));
         }
-    refuse_token(loader->stream.corpus, bad, loader->vocab);
+    return token_problem(loader->stream.corpus, bad, loader->vocab);
 }

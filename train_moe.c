@@ -1174,7 +1174,8 @@ static StepReport train_step(Run *run) {
                        .router_weight = 1 / (float)tokens,
                        .last = first + B == share};
         size_t position = run->progress.position + world.rank * share + first;
-        load_batch(run->inputs, run->targets, &run->data.loader, position, B);
+        Text problem = load_batch(run->inputs, run->targets, &run->data.loader, position, B);
+        if (*problem.s) die("%s", problem.s);
         lap("data");
         d.backend->forward_and_loss(d.model, batch, &totals);
         d.backend->backward(d.model, batch);
@@ -1222,8 +1223,10 @@ static void evaluate(Run *run) {
         size_t sequences = min_size(world.ranks * o->micro_batch, (tokens - first) / T); // on all ranks together
         size_t before = world.rank * sequences / world.ranks;                            // on the ranks before this one
         size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        stream_read(run->inputs, run->data.validation, first + before * T, B * T, o->model.vocab);
-        stream_read(run->targets, run->data.validation, first + before * T + 1, B * T, o->model.vocab);
+        Text problem = stream_read(run->inputs, run->data.validation, first + before * T, B * T, o->model.vocab);
+        if (*problem.s) die("%s", problem.s);
+        problem = stream_read(run->targets, run->data.validation, first + before * T + 1, B * T, o->model.vocab);
+        if (*problem.s) die("%s", problem.s);
         Batch batch = {.inputs = run->inputs, .targets = run->targets, .B = B, .T = T};
         run->device.backend->forward_and_loss(run->device.model, batch, &totals);
         first += sequences * T;

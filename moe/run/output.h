@@ -50,7 +50,7 @@ static void take_lock(int fd, const char *out) {
 
 static void lock_output(Output *output) {
     if (output->lock > 0) return;
-    output->lock = open(output->path.s, O_RDONLY);
+    output->lock = open(output->path.s, O_RDONLY | O_CLOEXEC);
     take_lock(output->lock, output->path.s);
 }
 

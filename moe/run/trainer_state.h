@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     size_t tokens, digest; // of all of --data
     size_t train_tokens;   // how many of the tokens are not held out for validation
+    size_t rules;          // the DATA_RULES by which the files were read, which is 0 for release 0.1.0
 } DataIdentity;
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -120,6 +121,7 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     json_put_count(&w, "data_tokens", state.data.tokens);
     json_put_count(&w, "data_digest", state.data.digest);
     json_put_count(&w, "train_tokens", state.data.train_tokens);
+    json_put_count(&w, "data_rules", state.data.rules);
     fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (state.tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
@@ -148,6 +150,7 @@ static Json *read_trainer_state(Progress *progress, DataIdentity *data, const ch
                            .elapsed = elapsed && isfinite(elapsed->number) ? elapsed->number : 0};
     *data = (DataIdentity){.tokens = state_count(state, "data_tokens", path),
                            .digest = state_count(state, "data_digest", path),
-                           .train_tokens = state_count(state, "train_tokens", path)};
+                           .train_tokens = state_count(state, "train_tokens", path),
+                           .rules = json_get(state, "data_rules") ? state_count(state, "data_rules", path) : 0};
     return state;
 }
