@@ -13,6 +13,7 @@
 #include "dev/tests/c/test_layout.h"
 #include "dev/tests/c/test_limits.h"
 #include "dev/tests/c/test_machine.h"
+#include "dev/tests/c/test_remedies.h"
 #include "dev/tests/c/test_tokenizer.h"
 #ifdef OPEN_MPI
 #include "dev/tests/c/test_ranks.h"

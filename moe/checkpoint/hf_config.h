@@ -45,6 +45,17 @@ static double config_number(ConfigFile f, const char *key, double otherwise) {
     return value ? value->number : otherwise;
 }
 
+// json_get takes null for absent. But transformers gives an absent key its default, and keeps null as Python's None.
+static bool is_null(ConfigFile f, const char *key) {
+    for (const Json *j = json_first(f.json); j && j->key; j = j->next)
+        if (equal(j->key, key)) return !json_get(f.json, key);
+    return false;
+}
+
+static bool config_switch(ConfigFile f, const char *key, bool otherwise) {
+    return !is_null(f, key) && config_number(f, key, otherwise) != 0;
+}
+
 static void refuse_key(ConfigFile f, const char *key, const char *what) {
     die("%s: \"%s\" asks for %s, which train_moe does not compute; use a model without it", f.path, key, what);
 }
@@ -70,6 +81,10 @@ static void refuse_other_mathematics(ConfigFile f, const Config *c, const ModelT
         if (config_number(f, fixed[i].key, fixed[i].ours) != fixed[i].ours) refuse_key(f, fixed[i].key, fixed[i].what);
     if (type->has_sliding_window && json_get(f.json, "sliding_window"))
         refuse_key(f, "sliding_window", "a sliding window");
+    for (const Json *layer = json_first(json_get(f.json, "layer_types")); layer; layer = layer->next)
+        if (!equal(json_text(layer), "full_attention")) refuse_key(f, "layer_types", "other than full attention");
+    if (!config_switch(f, "is_causal", true)) refuse_key(f, "is_causal", "attention to later tokens");
+    if (json_first(json_get(f.json, "per_layer_config"))) refuse_key(f, "per_layer_config", "layers that differ");
     if (json_get(f.json, "quantization_config")) refuse_key(f, "quantization_config", "quantised weights");
     const Json *activation = json_get(f.json, "hidden_act"), *scores = json_get(f.json, "scoring_func");
     if (activation && !equal(json_text(activation), "silu") && !equal(json_text(activation), "swish"))
@@ -78,18 +93,18 @@ static void refuse_other_mathematics(ConfigFile f, const Config *c, const ModelT
         refuse_key(f, "scoring_func", "other router scores");
 }
 
-// transformers 4 keeps RoPE's settings at the top, and 5 in "rope_parameters", which wins.
+// transformers 4 keeps RoPE's settings at the top. Version 5 prefers those in "rope_parameters", for which
+// "rope_scaling" is an older name that wins.
 static double read_rope_theta(ConfigFile f, const ModelType *type) {
-    double theta = config_number(f, "rope_theta", type->assumed.rope_theta);
-    double part = config_number(f, "partial_rotary_factor", type->assumed.partial_rotary ? 0.5 : 1);
-    static const char *const keys[] = {"rope_scaling", "rope_parameters"};
-    for (size_t i = 0; i < LENGTH(keys); i++) {
-        const ConfigFile nested = {.json = json_get(f.json, keys[i]), .path = f.path};
-        const Json *kind = json_get(nested.json, json_get(nested.json, "rope_type") ? "rope_type" : "type");
-        if (kind && !equal(json_text(kind), "default")) refuse_key(f, keys[i], "scaled RoPE");
-        theta = config_number(nested, "rope_theta", theta);
-        part = config_number(nested, "partial_rotary_factor", part);
-    }
+    const char *key = json_first(json_get(f.json, "rope_scaling")) ? "rope_scaling" : "rope_parameters";
+    const ConfigFile nested = {.json = json_get(f.json, key), .path = f.path};
+    const Json *kind = json_get(nested.json, json_get(nested.json, "rope_type") ? "rope_type" : "type");
+    if (kind && !equal(json_text(kind), "default")) refuse_key(f, key, "scaled RoPE");
+    if (json_get(nested.json, "full_attention")) refuse_key(f, key, "RoPE by the type of layer");
+
+    const double theta = config_number(nested, "rope_theta", config_number(f, "rope_theta", type->assumed.rope_theta));
+    const double part_at_top = config_number(f, "partial_rotary_factor", type->assumed.partial_rotary ? 0.5 : 1);
+    const double part = config_number(nested, "partial_rotary_factor", part_at_top);
     if (part != 1) refuse_key(f, "partial_rotary_factor", "RoPE on part of each head");
     return theta;
 }
@@ -112,7 +127,7 @@ static void read_experts(Config *c, ConfigFile f, const ModelType *type) {
     c->top_k = config_size(f, "num_experts_per_tok", REQUIRED);
     c->expert_dim = config_size(f, key->expert_dim, REQUIRED);
     c->dense_layers = read_dense_layers(f, type);
-    if (key->renormalize) c->renormalize = config_number(f, key->renormalize, type->assumed.renormalize) != 0;
+    if (key->renormalize) c->renormalize = config_switch(f, key->renormalize, type->assumed.renormalize);
     if (type->top_1_keeps_its_score && c->top_k == 1) c->renormalize = false;
     if (key->shared_experts) c->shared_experts = config_count(f, key->shared_experts, type->assumed.shared_experts);
     if (key->shared_width) {
@@ -121,7 +136,7 @@ static void read_experts(Config *c, ConfigFile f, const ModelType *type) {
         c->shared_experts = width / c->expert_dim;
     }
     if (key->routed_scale) c->routed_scale = config_number(f, key->routed_scale, 1);
-    if (key->qk_norm) c->qk_norm = config_number(f, key->qk_norm, false) ? QK_NORM_HEAD : QK_NORM_NONE;
+    if (key->qk_norm) c->qk_norm = config_switch(f, key->qk_norm, false) ? QK_NORM_HEAD : QK_NORM_NONE;
 }
 
 // Finds the file's "model_type" among the families. `family` may be NULL.
@@ -158,7 +173,8 @@ static Config config_read(ConfigFile f) {
     FOR_FLAGS(flag, model_flags) read_model_flag(&c, f, flag);
 
     // For these, transformers' defaults count, and not ours.
-    c.kv_heads = config_size(f, "num_key_value_heads", assumed->kv_heads ? assumed->kv_heads : c.heads);
+    const bool assumes_kv_heads = assumed->kv_heads && !is_null(f, "num_key_value_heads");
+    c.kv_heads = config_size(f, "num_key_value_heads", assumes_kv_heads ? assumed->kv_heads : c.heads);
     c.head_dim = config_size(f, "head_dim", assumed->head_dim ? assumed->head_dim : c.dim / c.heads);
     c.rope_theta = read_rope_theta(f, type);
     c.norm_eps = config_number(f, "rms_norm_eps", assumed->norm_eps);
@@ -189,13 +205,6 @@ static void write_experts(JsonWriter *w, const Config *c, const ModelType *type,
     }
     if (key->routed_scale) json_put_real(w, key->routed_scale, c->routed_scale);
     if (key->qk_norm) json_put_bool(w, key->qk_norm, c->qk_norm);
-}
-
-// The key is written even when there is no such token, since transformers would otherwise assume another model's id.
-static void write_token_ids(JsonWriter *w, const char *key, FewIds ids) {
-    fputs(ids.count > 1 ? "[" : ids.count ? "" : "null", json_key(w, key));
-    for (size_t i = 0; i < ids.count; i++) fprintf(w->f, "%s%zu", i ? ", " : "", ids.at[i]);
-    if (ids.count > 1) fputc(']', w->f);
 }
 
 static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, double aux_loss) {

@@ -86,9 +86,17 @@ static const Stored *find_stacked(Archive *a, const Tensor *t) {
     return archive_find(a, name.s, (Shape){.rank = 3, .sizes = {t->count, t->size / t->count / t->cols, t->cols}});
 }
 
+// Returns the other name that an entry may be stored under. Of two tied tensors, safetensors' save_model keeps only the
+// head. transformers 5 has its own name for Mixtral's router, which it saves under save_original_format=False.
+static Text other_name(const Config *c, const Entry *e) {
+    if (c->tie_embeddings && equal(e->name, "model.embed_tokens.weight")) return text("lm_head.weight");
+    return replace(e->name, "block_sparse_moe.gate.", "mlp.gate.");
+}
+
 // Gives the model the part of an entry that this rank holds. A constant is only checked. `values` is scratch memory.
 static void read_entry(Device d, State state, Archive *a, const Entry *e, const char *path, float *values) {
     const Stored *stored = archive_find(a, e->name, e->shape);
+    if (!stored) stored = archive_find(a, other_name(&d.plan->config, e).s, e->shape);
     size_t origin = stored ? e->slice.first : 0; // where the stored tensor starts in ours
     if (!stored && e->tensor && e->tensor->size) stored = find_stacked(a, e->tensor);
     if (!stored && (!e->slice.count || !e->factor)) return; // an empty tensor or a bias of zeros may be left out
@@ -115,7 +123,7 @@ static void check_tied_head(Archive *a, const Config *c, const char *path, float
     Shape shape = matrix_shape(c->vocab, c->dim);
     const Stored *head = archive_find(a, "lm_head.weight", shape);
     const Stored *embedding = archive_find(a, "model.embed_tokens.weight", shape);
-    for (size_t row = 0; head && row < c->vocab; row++) {
+    for (size_t row = 0; head && embedding && row < c->vocab; row++) {
         archive_read(values, a, head, row * c->dim, c->dim);
         archive_read(values + c->dim, a, embedding, row * c->dim, c->dim);
         if (memcmp(values, values + c->dim, c->dim * sizeof *values) != 0)

@@ -138,7 +138,6 @@ static inline bool has_dense_layers(const Family *f) {
     return f->types[0].key.dense_layers || f->types[0].key.dense_layer_list;
 }
 static inline bool has_routed_scale(const Family *f) { return f->types[0].key.routed_scale != NULL; }
-static inline bool has_selection_bias(const Family *f) { return f->selection_bias; }
 
 // Sets all that the config's family fixes.
 static inline void apply_family(Config *c) {
@@ -171,17 +170,4 @@ static inline Text describe_family(const Family *f) {
              f->selection_bias ? text(" --bias-rate [%g]", f->bias_rate).s : "");
     return text("%s router%s%s; takes%s --aux-loss [%g]", f->sigmoid_scores ? "sigmoid" : "softmax",
                 f->renormalize ? ", renormalised" : "", qk_norms[f->qk_norm], flags.s, f->aux_loss);
-}
-
-// The families that have something, as "a, b or c". An error's remedy names them.
-static inline Text families_with(bool (*has)(const Family *)) {
-    size_t left = 0;
-    for (size_t i = 0; i < NUM_FAMILIES; i++) left += has(&families[i]);
-    Text names = {""};
-    for (size_t i = 0; i < NUM_FAMILIES; i++) {
-        if (!has(&families[i])) continue;
-        left--;
-        names = text("%s%s%s", names.s, families[i].name, left > 1 ? ", " : left == 1 ? " or " : "");
-    }
-    return names;
 }

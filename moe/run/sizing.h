@@ -29,8 +29,9 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
     // Rows are counted in ints, with up to 2^16 of padding, and a rank may be sent all the tokens of its group.
     const size_t most = (INT32_MAX - (1 << 16)) / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
     const size_t asked = min_size(micro_batch, plan.step_batch);
-    if (!most || (micro_batch != AUTO && asked > most))
-        die("--micro-batch x --seq-len x --top-k x --ep is over 2^31; lower --micro-batch or --seq-len");
+    if (!most) die("--seq-len x --top-k x --ep is over 2^31; lower --seq-len");
+    if (micro_batch != AUTO && asked > most)
+        die("--micro-batch x --seq-len x --top-k x --ep is over 2^31; use --micro-batch auto");
     plan.micro_batch = min_size(asked, most);
     return plan;
 }
@@ -81,13 +82,24 @@ static Text memory_text(const Memory *memory) {
     return t;
 }
 
+// Tries the remedies on a copy of the plan, from the one that changes the run least.
+static const char *memory_remedy(const Backend *backend, Plan plan, size_t available) {
+    const bool was_one_sequence = plan.micro_batch == 1;
+    plan.micro_batch = 1;
+    if (plan_fits(backend, &plan, available)) return "use --micro-batch auto";
+    plan.recompute = plan.train;
+    const Memory least = backend->measure(&plan);
+    if (least.total <= available) return was_one_sequence ? "use --recompute" : "use --micro-batch auto --recompute";
+    if (fixed_bytes(&least) < available)
+        return was_one_sequence ? "lower --seq-len" : "use --micro-batch auto, and lower --seq-len";
+    return "use a smaller model, or more GPUs or machines and a larger --ep, which --dry-run will size";
+}
+
 // Returns why a plan does not fit, with the remedy, or "". `has` is the start of that sentence.
-static Text memory_problem(const Memory *needed, const char *has, size_t available) {
-    if (needed->total <= available) return (Text){""};
-    return text("%s, and needs %s; %s", has, memory_text(needed).s,
-                fixed_bytes(needed) < available
-                    ? "lower --micro-batch or --seq-len, or add --recompute"
-                    : "use a smaller model, or more ranks and a larger --ep, which --dry-run will size");
+static Text memory_problem(const Backend *backend, const Plan *plan, const char *has, size_t available) {
+    const Memory needed = backend->measure(plan);
+    if (needed.total <= available) return (Text){""};
+    return text("%s, and needs %s; %s", has, memory_text(&needed).s, memory_remedy(backend, *plan, available));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -103,16 +115,29 @@ static size_t saves_to_come(const Options *o, size_t step, double peak) {
     return 1 + (size_t)fmin(seconds / SAVE_SECONDS, (double)steps);
 }
 
-// An old checkpoint is removed only once a new one is complete, so for a while there is one more than --keep.
+// Returns how many of the checkpoints to come are on the disk at once, beside the `present` ones. An old checkpoint is
+// removed only once a new one is complete, so for a while there is one more than --keep.
+static size_t checkpoints_at_once(size_t saves, size_t keep, size_t present) {
+    return keep ? min_size(saves, keep + 1 - min_size(keep, present)) : saves;
+}
+
+// Returns why the checkpoints do not fit into `room` bytes, with the remedy, or "".
+static Text disk_problem(size_t saves, size_t keep, size_t present, size_t size, size_t room) {
+    const size_t count = checkpoints_at_once(saves, keep, present);
+    const size_t fitting = room / size;
+    if (count <= fitting) return (Text){""};
+    const char *flags = checkpoints_at_once(saves, 1, present) <= fitting ? "--keep 1"
+                        : fitting                                         ? "--save-every 0"
+                                                                          : "--no-save";
+    return text("has %s free, and %zu checkpoints need %s; make room, or use %s", human_bytes((double)room).s, count,
+                human_bytes((double)count * (double)size).s, flags);
+}
+
 static void check_disk(const Options *o, const Plan *plan, const char *out, size_t saves) {
     Steps present = list_checkpoints(out, "");
     free(present.at);
-    if (o->keep) saves = min_size(saves, o->keep + 1 - min_size(o->keep, present.count));
-    const double needed = (double)saves * (double)checkpoint_size(plan);
-    const double room = (double)free_space(out);
-    if (needed > room)
-        die("the disk of %s has %s free, and %zu checkpoints need %s; make room, lower --keep, or choose another --out",
-            out, human_bytes(room).s, saves, human_bytes(needed).s);
+    const Text problem = disk_problem(saves, o->keep, present.count, checkpoint_size(plan), free_space(out));
+    if (*problem.s) die("the disk of %s %s", out, problem.s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -129,7 +129,7 @@ static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedR
     s.plan.kernels = choose_kernels(&s.passed_over, o, wish, verdicts, s.plan.roomy);
     s.memory = s.backend->measure(&s.plan);
     const Text has = text("%s has %s free", s.card.name, human_bytes((double)s.card.free).s);
-    s.why_not_gpu = memory_problem(&s.memory, has.s, s.card.free);
+    s.why_not_gpu = memory_problem(s.backend, &s.plan, has.s, s.card.free);
     if (*s.why_not_gpu.s) cuda_model()->close();
     return s;
 }
@@ -150,8 +150,8 @@ static DeviceSetup choose_device(const Options *o, const Ranks *ranks, const Sav
     if (ranks->device != DEVICE_CPU) {
         gpu = set_up_gpu(o, ranks, saved);
         if (!*gpu.why_not_gpu.s) return gpu;
-        if (ranks->device == DEVICE_CUDA)
-            die("%s, or use --device cpu%s", gpu.why_not_gpu.s, was_typed(o, &o->gpus) ? " without --gpus" : "");
+        const char *without = !was_typed(o, &o->gpus) ? "" : o->ep > 1 ? " without --gpus and --ep" : " without --gpus";
+        if (ranks->device == DEVICE_CUDA) die("%s, or use --device cpu%s", gpu.why_not_gpu.s, without);
         plan_free(&gpu.plan);
     }
 
@@ -161,7 +161,7 @@ static DeviceSetup choose_device(const Options *o, const Ranks *ranks, const Sav
     s.why_not_gpu = gpu.why_not_gpu;
     const char *who = world.ranks > 1 ? "a rank" : "this machine";
     const Text has = text("%s has %s of memory", who, human_bytes((double)memory).s);
-    const Text problem = memory_problem(&s.memory, has.s, memory);
+    const Text problem = memory_problem(cpu, &s.plan, has.s, memory);
     if (*problem.s && !o->dry_run)
         die("%s%s", problem.s, gpu.card.visible ? text(". It is not on the GPU because %s", s.why_not_gpu.s).s : "");
     return s;

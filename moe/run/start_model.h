@@ -5,6 +5,7 @@
 #include "moe/checkpoint/verify.h"
 #include "moe/data/token_formats.h"
 #include "moe/model/backend.h"
+#include "moe/run/check_flags.h"
 #include "moe/run/defaults.h"
 #include "moe/run/resume.h"
 #include "moe/run/save.h"
@@ -36,6 +37,7 @@ static Config config_of_flags(const Options *o, size_t vocab) {
 
 // Returns the model of --config, changed by any model flags that were typed.
 static Config config_of_file(const Options *o, size_t vocab) {
+    refuse_hub_name("--config", o->config, " --include config.json");
     const Text path = is_folder(o->config) ? text("%s/config.json", o->config) : text("%s", o->config);
     Json *json = json_read(path.s);
     const Config base = config_read((ConfigFile){.json = json, .path = path.s});
@@ -83,8 +85,9 @@ static ChosenModel fresh_model(const Options *o) {
     const size_t vocab = tokenizer ? model.tokenizer.size : BYTE_VOCAB;
     model.config = o->config ? config_of_file(o, vocab) : config_of_flags(o, vocab);
     if (model.config.vocab < model.tokenizer.size)
-        die("%s has %zu ids, and the model's vocabulary only %zu; raise --vocab, or drop it", model.tokenizer.path.s,
+        die("%s has %zu ids, and the model's vocabulary only %zu; use --vocab auto", model.tokenizer.path.s,
             model.tokenizer.size, model.config.vocab);
+    check_fresh_family(o, &model.config);
     return model;
 }
 
@@ -95,7 +98,7 @@ static ChosenModel fresh_model(const Options *o) {
 static Config upcycled(Config c, const Config *flags, const char *folder) {
     if (flags->expert_dim != AUTO && flags->expert_dim != c.dense_dim)
         die("--expert-dim is %zu, but experts that are upcycled from %s are whole copies of its MLP, of width %zu; "
-            "drop the flag",
+            "use --expert-dim auto",
             flags->expert_dim, folder, c.dense_dim);
     c.experts = flags->experts;
     c.top_k = flags->top_k;
@@ -104,7 +107,12 @@ static Config upcycled(Config c, const Config *flags, const char *folder) {
     return c;
 }
 
-static void check_flags_repeat(const Options *o, const Config *saved, const char *folder) {
+// The remedy for someone who wants a model other than the saved one.
+static const char *way_to_fresh_weights(bool resumed) {
+    return resumed ? "for fresh weights give another --out and no --init" : "for fresh weights drop --init";
+}
+
+static void check_flags_repeat(const Options *o, const Config *saved, const char *folder, bool resumed) {
     // Some flags may have shaped the saved model without being kept in it, as --top-k does a dense MLP's width.
     Config asked = o->model;
     if (!saved->experts) {
@@ -116,8 +124,8 @@ static void check_flags_repeat(const Options *o, const Config *saved, const char
     FOR_FLAGS(flag, model_flags) {
         if (!was_typed(o, (const char *)&o->model + flag->field) || equal(flag_get(&asked, flag).s, "auto")) continue;
         if (flag_differs(&asked, saved, flag))
-            die("--%s is %s, but the model in %s has %s; drop the flag, or start another run from fresh weights",
-                flag->name, flag_get(&asked, flag).s, folder, flag_get(saved, flag).s);
+            die("--%s is %s, but the model in %s has %s; drop --%s, or %s", flag->name, flag_get(&asked, flag).s,
+                folder, flag_get(saved, flag).s, flag->name, way_to_fresh_weights(resumed));
     }
 }
 
@@ -136,23 +144,28 @@ static Text model_difference(const Config *a, const Config *b) {
     return key;
 }
 
-static void check_config_repeats(const Options *o, const Config *saved, const char *folder) {
+static void check_config_repeats(const Options *o, const Config *saved, const char *folder, bool resumed) {
     const Config asked = config_of_file(o, saved->vocab);
     const Text difference = model_difference(&asked, saved);
     if (*difference.s)
-        die("--config %s differs in %s from the model in %s; drop the flag, or use another --out", o->config,
-            difference.s, folder);
+        die("--config %s differs in %s from the model in %s; drop --config, or %s", o->config, difference.s, folder,
+            way_to_fresh_weights(resumed));
 }
 
-// Weights that have a tokenizer keep it, since their ids mean nothing under another. `asked` is a path, or NULL.
-static Tokenizer tokenizer_of_weights(const char *folder, const char *asked) {
+// Weights that have a tokenizer keep it, since their ids mean nothing under another.
+static Tokenizer tokenizer_of_weights(const Options *o, const char *folder, bool resumed, FILE *notes) {
     Tokenizer own = tokenizer_in(folder);
-    if (!asked) return own;
-    Tokenizer other = tokenizer_at(asked);
+    // A resumed run has its tokenizer in the checkpoint, so the path that it first came from need not exist any more.
+    const bool reads_flag = !resumed || o->source[row_of_field(o, &o->tokenizer)] == FROM_THIS_COMMAND;
+    if (!o->tokenizer || !reads_flag) return own;
+
+    Tokenizer other = tokenizer_at(o->tokenizer);
     if (own.size) {
         if (own.vocabulary != other.vocabulary)
-            die("--tokenizer %s is not the one that the weights in %s have; drop the flag, or start from fresh weights",
-                asked, folder);
+            die("--tokenizer %s is not the one that the weights in %s have; drop --tokenizer, or %s", o->tokenizer,
+                folder, way_to_fresh_weights(resumed));
+        if (!resumed)
+            say(notes, "warning     --tokenizer has no effect, since the weights in %s keep their own", folder);
         tokenizer_free(&other);
         return own;
     }
@@ -162,32 +175,53 @@ static Tokenizer tokenizer_of_weights(const char *folder, const char *asked) {
     return other;
 }
 
-static void take_token_ids(FewIds *ids, ConfigFile file, const char *key) {
-    if (json_get(file.json, key)) *ids = few_ids(json_get(file.json, key));
+// Some published models have added tokens past their embedding, which do no harm until a text has one.
+static void check_embedding_fits(const Tokenizer *t, size_t vocab, const char *folder) {
+    if (t->size > vocab + t->added)
+        die("%s has %zu ids, and the embedding in %s only %zu; use the tokenizer that those weights were trained with, "
+            "or for fresh weights drop --init and use --tokenizer %s",
+            t->path.s, t->size, folder, vocab, t->path.s);
 }
 
-static ChosenModel saved_model(const Options *o, const char *folder, ConfigFile file, bool resumed) {
+static Config saved_config(const Options *o, const char *folder, ConfigFile file, bool resumed) {
     Config c = config_read(file);
-    if (!resumed && !c.experts && o->model.experts && was_typed(o, &o->model.experts))
-        c = upcycled(c, &o->model, folder);
     c = with_model_defaults(c, c.vocab);
-    if (o->config) check_config_repeats(o, &c, folder);
-    check_flags_repeat(o, &c, folder);
+    check_ranges(&c);
+    refuse_saved_problem(type_problem(&c), folder, "use another model");
+    refuse_saved_problem(shape_problem(&c), folder, "use another model");
+    refuse_saved_problem(top_1_problem(o, &c), folder, "it can only be evaluated, with --init and --steps 0");
 
-    // A resumed run has its tokenizer in the checkpoint, so the path that it first came from need not exist any more.
-    const bool reads_flag = !resumed || o->source[row_of_field(o, &o->tokenizer)] == FROM_THIS_COMMAND;
-    ChosenModel model = {.config = c,
-                         .tokenizer = tokenizer_of_weights(folder, reads_flag ? o->tokenizer : NULL),
-                         .origin = text("%s", folder),
-                         .origin_type = config_type(file, NULL)};
-    take_token_ids(&model.tokenizer.bos, file, "bos_token_id");
-    take_token_ids(&model.tokenizer.eos, file, "eos_token_id");
-    take_token_ids(&model.tokenizer.pad, file, "pad_token_id");
+    if (!resumed && !c.experts && o->model.experts && was_typed(o, &o->model.experts))
+        c = with_model_defaults(upcycled(c, &o->model, folder), c.vocab);
+    if (o->config) check_config_repeats(o, &c, folder, resumed);
+    check_flags_repeat(o, &c, folder, resumed);
+    refuse_problem(family_problem(o, &c));
+    return c;
+}
+
+static ChosenModel saved_model(const Options *o, const char *folder, ConfigFile file, bool resumed, FILE *notes) {
+    ChosenModel model = {.config = saved_config(o, folder, file, resumed), .origin = text("%s", folder)};
+    model.origin_type = config_type(file, NULL);
+    model.tokenizer = tokenizer_of_weights(o, folder, resumed, notes);
+    if (!resumed) check_embedding_fits(&model.tokenizer, model.config.vocab, folder);
+    adopt_model_ids(&model.tokenizer, file.json);
     return model;
+}
+
+// Only Python can read PyTorch's pickles. The command adds a file and changes none, and needs no class for the model.
+static void refuse_pickles(const char *folder) {
+    const Text pickle = text("%s/pytorch_model.bin", folder);
+    if (has_weights(folder) || !(exists(pickle.s) || exists(text("%s.index.json", pickle.s).s))) return;
+    die("%s has its weights as pytorch_model.bin, and train_moe reads only safetensors; in that folder, run "
+        "`python3 -c \"import glob, torch, safetensors.torch as st; st.save_file({name: w.contiguous().clone() "
+        "for f in glob.glob('pytorch_model*.bin') for name, w in torch.load(f, 'cpu', weights_only=True).items()}, "
+        "'" WEIGHTS_FILE "', {'format': 'pt'})\"`",
+        folder);
 }
 
 // --init names a model's folder, or a run's, whose newest checkpoint is then taken.
 static ChosenModel init_model(const Options *o, FILE *notes) {
+    refuse_hub_name("--init", o->init, "");
     if (!is_folder(o->init))
         die("--init %s is not a folder; give a run's folder, or a downloaded model's with its config.json", o->init);
     const size_t step = newest_intact_checkpoint(o->init, false, notes);
@@ -196,8 +230,9 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
     if (step == SIZE_MAX && !exists(path.s))
         die("--init %s has neither a config.json nor a checkpoint; check the path", o->init);
     Json *json = json_read(path.s);
-    const ChosenModel model = saved_model(o, folder.s, (ConfigFile){.json = json, .path = path.s}, false);
+    const ChosenModel model = saved_model(o, folder.s, (ConfigFile){.json = json, .path = path.s}, false, notes);
     json_free(json);
+    if (!o->dry_run) refuse_pickles(folder.s);
     return model;
 }
 
@@ -208,7 +243,7 @@ static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *n
     if (!saved->has_checkpoint) return o->init ? init_model(o, notes) : fresh_model(o);
     const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
     const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
-    return saved_model(o, saved->checkpoint.s, file, true);
+    return saved_model(o, saved->checkpoint.s, file, true, notes);
 }
 
 // Gives all tensors their initial values, or only the routers, which are all that an upcycled model lacks.

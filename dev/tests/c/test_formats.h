@@ -59,6 +59,11 @@ TEST(config_is_refused_by_key) {
         {"llama", "\"hidden_size\": null"},
         {"llama", "\"hidden_size\": \"16\""},
         {"llama", "\"num_attention_heads\": 0"},
+        {"llama", "\"is_causal\": false"},
+        {"llama", "\"is_causal\": null"},
+        {"llama", "\"per_layer_config\": {\"1\": {\"rms_norm_eps\": 0.1}}"},
+        {"qwen3", "\"rope_parameters\": {\"full_attention\": {\"rope_theta\": 5.0}}"},
+        {"qwen3", "\"layer_types\": [\"full_attention\", \"sliding_attention\"]"},
         {"qwen3", "\"use_sliding_window\": true"},
         {"mixtral", "\"sliding_window\": 4"},
         {"mixtral", "\"router_jitter_noise\": 0.1"},
@@ -74,6 +79,20 @@ TEST(config_is_refused_by_key) {
         REFUSED(text("m/config.json|%.*s", (int)strcspn(cases[i][1], ":"), cases[i][1]).s,
                 "--config m/config.json --dry-run");
     }
+}
+
+static Config fixture_config_with(const char *fixture, const char *entry) {
+    copy_fixture(fixture);
+    set_key(entry);
+    return config_read((ConfigFile){.json = keep_json(json_read("m/config.json")), .path = "m/config.json"});
+}
+
+TEST(config_is_read_as_transformers_reads_it) {
+    const Config qwen3 = fixture_config_with("qwen3", "\"num_key_value_heads\": null, \"is_causal\": true");
+    CHECK(qwen3.kv_heads == qwen3.heads);
+    CHECK(!fixture_config_with("glm4_moe", "\"norm_topk_prob\": null").renormalize);
+    const char *both = "\"rope_scaling\": {\"rope_theta\": 5.0}, \"rope_parameters\": {\"rope_theta\": 7.0}";
+    CHECK(fixture_config_with("llama", both).rope_theta == 5);
 }
 
 TEST(loading_is_strict) {
@@ -160,6 +179,79 @@ TEST(tokenizer_travels_with_the_model) {
     CHECK(same_files("bytes/latest/chat_template.jinja", "other/latest/chat_template.jinja") &&
           exists("other/latest/generation_config.json"));
     CHECK(strstr(contents("other/latest/config.json").at, "[256, 10]") && !exists("other/step-000002"));
+}
+
+// Writes into t/ the byte tokenizer with two more tokens, <s> = 257 and <turn> = 258, and this tokenizer_config.json.
+static void put_chat_tokenizer(const char *config_keys) {
+    Tokenizer bytes = byte_tokenizer();
+    make_folders("t");
+    tokenizer_save(&bytes, "t", TOKENIZER_JSON);
+    tokenizer_free(&bytes);
+    const char *added = "{\"257\": {\"content\": \"<s>\"}, \"258\": {\"content\": \"<turn>\"}}";
+    put_text("t/tokenizer_config.json", text("{\"added_tokens_decoder\": %s, %s}", added, config_keys).s);
+}
+
+static void check_model_ids(const char *path, const char *bos, const char *eos) {
+    const char *file = contents(path).at;
+    if (!strstr(file, text("\"bos_token_id\": %s,\n  \"eos_token_id\": %s,\n", bos, eos).s))
+        fail("%s should start on %s and stop on %s: %s", path, bos, eos, file);
+}
+
+TEST(checkpoint_stops_where_it_was_trained_to) {
+    put_chat_tokenizer("\"eos_token\": \"<turn>\"");
+    TRAIN(TINY "--tokenizer t --out fresh");
+    check_model_ids("fresh/latest/config.json", "256", "[258, 256]");
+
+    // This is now a chat model as they are published, which does not stop on end-of-text.
+    edit_file("fresh/latest/config.json", "[258, 256]", "258");
+    put_text("fresh/latest/generation_config.json",
+             "{\"eos_token_id\": [10, 258], \"bos_token_id\": 257, \"top_k\": 7}");
+    TRAIN(FIXED_TEXT "--init fresh --steps 1 --eval-tokens 40 --out tuned");
+    check_model_ids("tuned/latest/config.json", "257", "[10, 258, 256]");
+    check_model_ids("tuned/latest/generation_config.json", "257", "[10, 258, 256]");
+    CHECK(number(parse(contents("tuned/latest/generation_config.json").at), "top_k") == 7);
+
+    TRAIN("--out tuned --resume --steps 2");
+    succeed("cd tuned/step-000001; for file in *.json; do cmp $file ../step-000002/$file || exit 1; done");
+}
+
+// Returns the prefix of the tokenizer in t/, after checking that a saved copy has the same.
+static FewIds lasting_prefix(void) {
+    Tokenizer t = tokenizer_in("t");
+    make_folders("saved");
+    tokenizer_save(&t, "saved", TOKENIZER_JSON);
+    Tokenizer saved = tokenizer_in("saved");
+    const FewIds prefix = t.prefix;
+    CHECK(memcmp(&prefix, &saved.prefix, sizeof prefix) == 0 && saved.vocabulary == t.vocabulary);
+    tokenizer_free(&saved);
+    tokenizer_free(&t);
+    return prefix;
+}
+
+TEST(prefix_of_prompts) {
+    const char *keys = "\"bos_token\": \"<s>\", \"add_bos_token\": true, \"tokenizer_class\"";
+    put_chat_tokenizer(text("%s: \"GPT2Tokenizer\"", keys).s);
+    CHECK(lasting_prefix().count == 0);
+    put_chat_tokenizer(text("%s: \"LlamaTokenizerFast\"", keys).s);
+    CHECK(lasting_prefix().count == 1 && lasting_prefix().at[0] == 257);
+
+    put_chat_tokenizer("\"tokenizer_class\": \"LlamaTokenizerFast\"");
+    edit_file("t/tokenizer.json", "\"post_processor\": null", "\"post_processor\": {\"cls\": [\"<turn>\", 258]}");
+    CHECK(lasting_prefix().count == 1 && lasting_prefix().at[0] == 258);
+    edit_file("t/tokenizer_config.json", "\"tokenizer_class\"", "\"add_bos_token\": false, \"tokenizer_class\"");
+    CHECK(lasting_prefix().count == 0);
+    edit_file("t/tokenizer.json", "258]", "259]");
+    REFUSED("t/tokenizer.json|post_processor|259", TINY "--tokenizer t");
+}
+
+TEST(additional_chat_templates_travel) {
+    put_chat_tokenizer("\"eos_token\": \"<turn>\"");
+    make_folders("t/" CHAT_TEMPLATES);
+    put_text("t/" CHAT_TEMPLATES "/tool_use.jinja", "{{ tools }}");
+    succeed(text("%s encode --tokenizer t --out shards \"$TEST_TEXT\"", tokenizer_program.s).s);
+    CHECK(!strstr(TRAIN(TINY "--data shards --out run").out, "text file")); // the template is not data
+    TRAIN("--out run --resume --steps 4");
+    CHECK(equal(contents("run/step-000004/" CHAT_TEMPLATES "/tool_use.jinja").at, "{{ tools }}"));
 }
 
 TEST(upcycling_starts_at_the_dense_loss) {

@@ -127,7 +127,7 @@ TEST(dry_run_of_many_ranks) {
 TEST(layouts_that_do_not_divide) {
     REFUSED("--ep 2|mpirun", "--ep 2");
     REFUSED("mpirun -np 4|--dry-run --device cpu", "--gpus 4");
-    REFUSED("--ep 3|ranks, 4", "--dry-run --device cpu --gpus 4 --ep 3");
+    REFUSED("--ep 3|ranks, 4", "--dry-run --device cpu --gpus 4 --ep 3 --experts 6");
     REFUSED("--ep 6|--experts 8|--ep 2", "--dry-run --device cpu --gpus 6 --ep 6");
     REFUSED("3 ranks|--batch 18", "--dry-run --device cpu --gpus 3");
     REFUSED("dense|--ep 1", "--dry-run --device cpu --gpus 2 --ep 2 --experts 0");

@@ -1,0 +1,211 @@
+// Following a message's remedy works: each case is refused, does what the message says, and then runs.
+#pragma once
+#include "dev/tests/c/harness.h"
+#include "dev/tests/c/small_models.h"
+
+// A remedy is followed to the letter: "drop --flag" takes that flag off the command line, and "use --flag value" adds
+// those words. One that is in other words, such as "lower --seq-len", is spelled out in `added`.
+typedef struct {
+    const char *flags, *remedy, *added;
+} Remedy;
+
+static Text flags_after(Remedy r) {
+    Text flags = text("%s ", r.flags);
+    const char *drop = strstr(r.remedy, "drop --");
+    if (drop) {
+        const char *name = drop + strlen("drop ");
+        const char *flag = strstr(flags.s, text("%.*s ", (int)strcspn(name, " "), name).s);
+        CHECK(flag);
+        const char *value = strchr(flag, ' ') + 1;
+        flags = text("%.*s%s", (int)(flag - flags.s), flags.s, strchr(value, ' '));
+    }
+    const char *use = strstr(r.remedy, "use --");
+    return text("%s%s %s", flags.s, use ? use + strlen("use ") : "", r.added ? r.added : "");
+}
+
+#define SHORT_RUN FIXED_TEXT "--seq-len 8 --batch 4 --steps 2 --eval-tokens 40 --no-save "
+
+// `start` has the flags that come before each case's. Each case finds a fresh copy of moe/ as run/.
+static void follow_remedies(const char *start, const Remedy *cases, size_t count) {
+    for (const Remedy *r = cases; r < cases + count; r++) {
+        succeed("rm -rf run; test ! -d moe || cp -RP moe run");
+        REFUSED(r->remedy, "%s %s", start, r->flags);
+        const char *out = TRAIN("%s %s", start, flags_after(*r).s).out;
+        if (!strstr(out, "\nstep ") && !strstr(out, "\nvalidation ") && !strstr(out, "\"params\""))
+            fail("`%s` did not start: %s", flags_after(*r).s, out);
+    }
+}
+
+static void put_larger_tokenizer(void) {
+    succeed(text("%s train --vocab 300 --out larger/tokenizer.json \"$TEST_TEXT\"", tokenizer_program.s).s);
+}
+
+TEST(remedies_with_flags) {
+    static const Remedy cases[] = {
+        {"--family olmoe --experts 0", "raise --experts", "--experts 2"},
+        {"--family olmoe --experts 0", "use --family qwen3_moe"},
+        {"--family glm4_moe --experts 0", "or mixtral", "--family mixtral"},
+        {"--experts 0 --shared-experts 1", "use --shared-experts 0"},
+        {"--shared-experts 1", "use --shared-experts 0"},
+        {"--shared-experts 1", "use --family deepseek_moe"},
+        {"--shared-experts 1 --routed-scale 2", "use --family glm4_moe"},
+        {"--family mixtral --dense-layers 1", "use --dense-layers 0"},
+        {"--family mixtral --dense-layers 1", "use --family qwen3_moe"},
+        {"--family olmoe --top-k 1 --dense-layers 1", "use --family deepseek_moe"},
+        {"--routed-scale 2", "use --routed-scale 1"},
+        {"--bias-rate 0.1", "use --bias-rate 0"},
+        {"--bias-rate 0.1", "use --family glm4_moe"},
+        {"--top-k 1", "use --top-k 2"},
+        {"--top-k 1", "use --family olmoe"},
+        {"--top-k 1 --head-dim 4", "use --family deepseek_moe"},
+        {"--top-k 1 --experts 1", "use --top-k 2 --experts 2"},
+        {"--family olmoe --head-dim 4", "use --dim 8"},
+        {"--family olmoe --head-dim 4", "use --family qwen3_moe"},
+        {"--family mixtral --experts 0 --heads 3 --head-dim 4", "use --dim 18"},
+        {"--heads 3", "give --head-dim", "--head-dim 4"},
+        {"--heads 4 --kv-heads 6", "use --kv-heads 2"},
+        {"--head-dim 7", "use --head-dim 8"},
+        {"--family olmoe --dim 14", "use --head-dim 8 --dim 16"},
+        {"--top-k 0", "raise --top-k", "--top-k 2"},
+        {"--top-k 0", "use --experts 0"},
+        {"--top-k 5", "use --experts 5"},
+        {"--family glm4_moe --dense-layers 2", "use --dense-layers 1"},
+        {"--dense-layers 2", "--experts 0", "--experts 0"},
+        {"--expert-dim 0", "use --expert-dim auto"},
+        {"--experts 0 --expert-dim 0", "raise --dense-dim", "--dense-dim 8"},
+        {"--dry-run --layers 1024 --experts 200", "use --experts 128"},
+        {"--dry-run --layers 8 --experts 16384 --dim 131072 --heads 32 --expert-dim 262144", "lower --experts",
+         "--experts 8"},
+        {"--tokenizer larger --vocab 299", "use --vocab auto"},
+        {"--lr 1e-4 --min-lr 1e-3", "use --min-lr auto"},
+        {"--experts 0 --ep 2", "use --ep 1"},
+        {"--ep 3", "use --ep 1"},
+        {"--ep 2", "use --ep 1"},
+        {"--dry-run --gpus 2 --ep 4", "use --ep 2"},
+        {"--dry-run --gpus 2 --ep 4", "start 4 ranks with --gpus", "--gpus 4"},
+        {"--dry-run --gpus 3", "such as --batch 6", "--batch 6"},
+        {"--dry-run --batch 200000 --micro-batch 200000 --seq-len 8192", "use --micro-batch auto"},
+        {"--dry-run --experts 256 --top-k 256 --seq-len 16777216", "lower --seq-len", "--seq-len 1024"},
+        {"--device cuda", "use --device cpu"}, // no GPU has a kernel for heads so narrow
+    };
+    put_larger_tokenizer();
+    follow_remedies(TINY SHORT_RUN, cases, LENGTH(cases));
+}
+
+// A config's values stay when a flag changes its family.
+TEST(remedies_with_a_config) {
+    static const Remedy cases[] = {
+        {"--config moe/latest --tokenizer larger", "use --vocab auto"},
+        {"--config moe/latest --top-k 1", "use --top-k 2"},
+        {"--config moe/latest --top-k 1", "use --family deepseek_moe"},
+        {"--config moe/latest --layers 1", "use --dense-layers 0"},
+        {"--config moe/latest --heads 1", "use --kv-heads 1"},
+        {"--config moe/latest --experts 0", "raise --experts", "--experts 2"},
+        {"--config moe/latest --experts 0 --family qwen3_moe", "use --shared-experts 0"},
+        {"--config moe/latest --family qwen3_moe", "use --shared-experts 0"},
+    };
+    put_larger_tokenizer();
+    TRAIN(TINY "--family glm4_moe --kv-heads 2 --out moe");
+    follow_remedies(SHORT_RUN, cases, LENGTH(cases));
+}
+
+TEST(remedies_with_saved_weights) {
+    static const Remedy cases[] = {
+        {"--init moe --dim 32", "drop --dim"},
+        {"--init moe --dim 32", "for fresh weights drop --init"},
+        {"--init moe --config dense/latest", "drop --config"},
+        {"--init moe --config dense/latest", "for fresh weights drop --init"},
+        {"--init moe --tokenizer larger", "drop --tokenizer"},
+        {"--init moe --tokenizer larger", "for fresh weights drop --init"},
+        {"--init moe --bias-rate 0.1", "use --bias-rate 0"},
+        {"--init moe --ep 3", "use --ep 1"},
+        {"--init top_1", "with --init and --steps 0", "--steps 0"},
+        {"--init bare --tokenizer larger", "drop --init and use --tokenizer larger/tokenizer.json"},
+        {"--init bare --tokenizer larger", "the tokenizer that those weights were trained with", "--tokenizer moe"},
+        // Upcycling
+        {"--init dense --experts 4 --top-k 1", "use --top-k 2"},
+        {"--init dense --experts 1 --top-k 1", "use --top-k 2 --experts 2"},
+        {"--init dense --experts 1", "use --experts 2"},
+        {"--init dense --experts 4 --top-k 0", "use --experts 0"},
+        {"--init dense --experts 4 --expert-dim 4", "use --expert-dim auto"},
+        {"--init dense --experts 4 --dense-layers 1", "use --dense-layers 0"},
+        {"--init dense --experts 4 --shared-experts 1", "drop --shared-experts"},
+        {"--init dense --experts 4 --family olmoe", "drop --family"},
+        {"--init dense --experts 4 --bias-rate 0.1", "use --bias-rate 0"},
+        // Resuming
+        {"--out run --resume --dim 32", "drop --dim"},
+        {"--out run --resume --dim 32", "give another --out and no --init", "--out other"},
+        {"--out run --resume --config dense/latest", "drop --config"},
+        {"--out run --resume --tokenizer larger", "drop --tokenizer"},
+        {"--out run --resume --bias-rate 0.1", "use --bias-rate 0"},
+        {"--out run --resume --min-lr 1", "use --min-lr auto"},
+        {"--out run --resume --ep 2", "use --ep 1"},
+    };
+    put_larger_tokenizer();
+    TRAIN(TINY "--steps 1 --out moe");
+    TRAIN(TINY "--steps 1 --family mixtral --experts 0 --out dense");
+    TRAIN(TINY "--steps 0 --top-k 1 --out top_1");
+    succeed("mkdir bare; cp moe/latest/config.json moe/latest/model.safetensors bare");
+    follow_remedies(SHORT_RUN, cases, LENGTH(cases));
+
+    // Saved weights cannot change their family or their vocabulary, so no message may offer that.
+    static const char *const fixed[] = {"--init dense --experts 4 --top-k 1", "--init top_1",
+                                        "--init dense --experts 4 --dense-layers 1", "--init moe --bias-rate 0.1",
+                                        "--init bare --tokenizer larger"};
+    for (size_t i = 0; i < LENGTH(fixed); i++) {
+        const char *remedy = strchr(shell(COMMAND(SHORT_RUN "%s", fixed[i])).err, ';');
+        CHECK(remedy && !strstr(remedy, "--family") && !strstr(remedy, "--vocab"));
+    }
+    CHECK(strstr(TRAIN(SHORT_RUN "--init moe --tokenizer dense").out, "--tokenizer has no effect"));
+}
+
+TEST(hub_name_gets_the_command_that_downloads_it) {
+    static const char *const flags[] = {"--init", "--config", "--tokenizer"};
+    for (size_t i = 0; i < LENGTH(flags); i++) {
+        REFUSED("`hf download owner/model-1.5B --local-dir owner/model-1.5B", "%s owner/model-1.5B", flags[i]);
+        static const char *const paths[] = {"./model", "/model", "a/b/c", "model/", "config.json", "'a b/c'"};
+        for (size_t j = 0; j < LENGTH(paths); j++)
+            CHECK(!strstr(shell(COMMAND("%s %s", flags[i], paths[j])).err, "hf download"));
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Memory and the disk. A test cannot shrink the machine, so these ask about one of a given size.
+
+// Returns what would be said of these flags on a machine with `available` bytes.
+static Text memory_message(const char *flags, size_t available) {
+    Options o = bare_run(flags)->options;
+    Plan plan = plan_for_cpu(&o, strstr(flags, "--micro-batch auto") ? AUTO : o.micro_batch, &cpu_backend, available);
+    const Text problem = memory_problem(&cpu_backend, &plan, "it has little", available);
+    plan_free(&plan);
+    return problem;
+}
+
+TEST(remedies_for_memory) {
+    static const Remedy cases[] = {
+        {"--micro-batch 8", "use --micro-batch auto"},
+        {"--micro-batch 1", "use --recompute"},
+        {"--micro-batch 8", "use --micro-batch auto --recompute"},
+        {"--micro-batch 1 --recompute", "lower --seq-len", "--seq-len 64"},
+    };
+    // Each machine is just large enough for these flags.
+    static const char *const fitting[] = {"", "--recompute", "--recompute", "--recompute --seq-len 64"};
+    const char *model = SMALL "--layers 4 --batch 8 --seq-len 256";
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        const size_t available = bare_run(text("%s --micro-batch 1 %s", model, fitting[i]).s)->setup.memory.total;
+        CHECK(ends_with(memory_message(text("%s %s", model, cases[i].flags).s, available).s, cases[i].remedy));
+        CHECK(!*memory_message(text("%s %s", model, flags_after(cases[i]).s).s, available).s);
+    }
+}
+
+TEST(remedies_for_the_disk) {
+    enum { SIZE = 100, SAVES = 9 };
+    CHECK(ends_with(disk_problem(SAVES, 0, 0, SIZE, 2 * SIZE).s, "use --keep 1"));
+    CHECK(!*disk_problem(SAVES, 1, 0, SIZE, 2 * SIZE).s);
+    CHECK(ends_with(disk_problem(SAVES, 5, 1, SIZE, SIZE).s, "use --keep 1")); // the present one makes way
+    CHECK(!*disk_problem(SAVES, 1, 1, SIZE, SIZE).s);
+    CHECK(ends_with(disk_problem(SAVES, 2, 0, SIZE, SIZE).s, "use --save-every 0"));
+    const size_t saves = saves_to_come(&(Options){.steps = SAVES, .save_every = 0}, 0, NAN);
+    CHECK(!*disk_problem(saves, 2, 0, SIZE, SIZE).s);
+    CHECK(ends_with(disk_problem(SAVES, 2, 0, SIZE, SIZE - 1).s, "use --no-save"));
+}
