@@ -43,7 +43,8 @@
 #include "moe/cpu/arena.h"              // the allocator of all the model's memory
 #include "moe/cpu/profile.h"            // lap("name") charges the time since the last lap to a name, for --profile
 #include "dataloader.h"                 // load_batch: the tokens of each step
-#include "moe/run/lifecycle.h"          // Run: how a run starts, saves and ends
+#include "moe/run/lifecycle.h"          // Run: how a run starts and ends
+#include "moe/run/between_steps.h"      // saving, and what happens on an error or a divergence
 #include "moe/run/log.h"                // what each step prints and logs
 #include "moe/run/sample.h"             // text from the trained model
 // clang-format on
@@ -1151,7 +1152,7 @@ static void update_selection_bias(Device d, const size_t *load, float rate) {
 }
 
 // Takes one optimiser step, with gradients accumulated over micro-batches. If the loss or the gradient is not finite,
-// the weights, the moments and the position in the data stay as they were.
+// or if the data is faulty, the weights, the moments and the position in the data stay as they were.
 static StepReport train_step(Run *run) {
     const Options *o = &run->options;
     Device d = run->device;
@@ -1174,8 +1175,7 @@ static StepReport train_step(Run *run) {
                        .router_weight = 1 / (float)tokens,
                        .last = first + B == share};
         size_t position = run->progress.position + world.rank * share + first;
-        Text problem = load_batch(run->inputs, run->targets, &run->data.loader, position, B);
-        if (*problem.s) die("%s", problem.s);
+        note_problem(run, load_batch(run->inputs, run->targets, &run->data.loader, position, B));
         lap("data");
         d.backend->forward_and_loss(d.model, batch, &totals);
         d.backend->backward(d.model, batch);
@@ -1184,7 +1184,8 @@ static StepReport train_step(Run *run) {
     double own_squares = d.backend->reduce_gradients(d.model);
     double norm = sqrt(sum_real(own_squares));
     double lr = learning_rate(o, run->progress.step + 1);
-    sum_over_ranks(&totals, &o->model);
+    size_t problems = sum_over_ranks(&totals, run);
+    if (problems) save_and_fail(run);
     bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
     if (finite) {
         run->progress.step++;
@@ -1223,15 +1224,15 @@ static void evaluate(Run *run) {
         size_t sequences = min_size(world.ranks * o->micro_batch, (tokens - first) / T); // on all ranks together
         size_t before = world.rank * sequences / world.ranks;                            // on the ranks before this one
         size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        Text problem = stream_read(run->inputs, run->data.validation, first + before * T, B * T, o->model.vocab);
-        if (*problem.s) die("%s", problem.s);
-        problem = stream_read(run->targets, run->data.validation, first + before * T + 1, B * T, o->model.vocab);
-        if (*problem.s) die("%s", problem.s);
+        size_t start = first + before * T;
+        note_problem(run, stream_read(run->inputs, run->data.validation, start, B * T, o->model.vocab));
+        note_problem(run, stream_read(run->targets, run->data.validation, start + 1, B * T, o->model.vocab));
         Batch batch = {.inputs = run->inputs, .targets = run->targets, .B = B, .T = T};
         run->device.backend->forward_and_loss(run->device.model, batch, &totals);
         first += sequences * T;
     }
-    sum_over_ranks(&totals, &o->model);
+    size_t problems = sum_over_ranks(&totals, run);
+    if (problems) save_and_fail(run);
     log_evaluation(&run->output.log, &run->progress, &totals, tokens);
     if (o->steps && !isfinite(totals.loss))
         stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
@@ -1242,10 +1243,12 @@ static bool due(size_t step, size_t every) { return every && step % every == 0; 
 static void train(Run *run) {
     const Options *o = &run->options;
     size_t first_step = run->progress.step;
+    print_rate_change(run, learning_rate);
     while (run->progress.step < o->steps) {
         StepReport report = train_step(run);
         if (!report.finite) stop_diverged(run, describe_bad_step(run, &report).s);
         log_step(&run->output.log, &run->progress, &report, o->steps);
+        watch_loss(run, report.totals.loss / (double)report.tokens);
 
         size_t step = run->progress.step;
         bool last = step == o->steps;
@@ -1264,6 +1267,7 @@ int main(int argc, char **argv) {
         if (o->steps) train(&run);
         if (!o->steps && o->eval_every && run.data.validation.tokens) evaluate(&run);
         if (!o->steps && o->out) save(&run);
+        end_training(&run);
         sample(&run);
     }
     return run_finish(&run);

@@ -84,14 +84,29 @@ static inline const char *flag_string(const void *values, const Flag *flag) {
     return string;
 }
 
-static inline double parse_number(const Flag *flag, const char *value) {
+static inline bool is_number_for(const Flag *flag, const char *value) {
     char *end;
     const double x = strtod(value, &end);
     const bool in_range = x >= flag->least && x <= flag->most;
-    if (end == value || *end || !in_range || (flag->type == COUNT && x != floor(x)))
+    return end != value && !*end && in_range && (flag->type != COUNT || x == floor(x));
+}
+
+static inline bool is_auto_for(const Flag *flag, const char *value) {
+    return equal(value, "auto") && flag->initial && equal(flag->initial, "auto");
+}
+
+// Whether flag_set would take this value.
+static inline bool flag_accepts(const Flag *flag, const char *value) {
+    if (is_string_flag(flag)) return flag->type == STRING || *value;
+    if (flag->type == CHOICE || flag->type == SWITCH) return choice_index(flag_choices(flag).s, value) >= 0;
+    return is_auto_for(flag, value) || is_number_for(flag, value);
+}
+
+static inline double parse_number(const Flag *flag, const char *value) {
+    if (!is_number_for(flag, value))
         die("--%s takes a %snumber from %.10g to %.10g, not \"%s\"", flag->name, flag->type == COUNT ? "whole " : "",
             flag->least, flag->most, value);
-    return x;
+    return strtod(value, NULL);
 }
 
 static inline int parse_choice(const Flag *flag, const char *value) {
@@ -103,7 +118,7 @@ static inline int parse_choice(const Flag *flag, const char *value) {
 // Parses a value into its field. A string is not copied, so it must outlive `values`.
 static inline void flag_set(void *values, const Flag *flag, const char *value) {
     void *field = (char *)values + flag->field;
-    const bool automatic = equal(value, "auto") && flag->initial && equal(flag->initial, "auto");
+    const bool automatic = is_auto_for(flag, value);
     if (flag->type == PATH && !*value) die("--%s is empty; give it a path", flag->name);
     if (is_string_flag(flag)) *(const char **)field = value;
     if (flag->type == COUNT) *(size_t *)field = automatic ? AUTO : (size_t)parse_number(flag, value);

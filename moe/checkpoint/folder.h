@@ -56,14 +56,24 @@ static bool is_inside_checkpoint(const char *name) {
 // Each start or resume draws a random run id. Its checkpoints carry that id, and the folder's settings.json lists all
 // the ids so far. So a checkpoint that was copied into the folder is recognised, even if it comes from a copy of this
 // very run. If the folder's first run was a resume, "found_at" in settings.json is the step that it resumed from.
+// "found_id" is the id in the last checkpoint from elsewhere that it resumed from.
+
+static bool lists_run_id(const Json *settings, size_t id) {
+    for (const Json *listed = json_first(json_get(settings, "run_ids")); listed; listed = listed->next)
+        if (json_count(listed) == id) return id != SIZE_MAX;
+    return false;
+}
 
 static bool was_written_here(const char *folder, const Json *settings) {
     Json *state = json_if_whole(folder, STATE_FILE);
     size_t id = json_count(json_get(state, "run_id"));
     json_free(state);
-    const Json *ids = json_get(settings, "run_ids"), *listed = ids && id != SIZE_MAX ? ids->first : NULL;
-    while (listed && json_count(listed) != id) listed = listed->next;
-    return listed;
+    return lists_run_id(settings, id);
+}
+
+// Whether the run of a settings.json wrote a checkpoint with this id, or has gone on from one.
+static bool continues_run_id(const Json *settings, size_t id) {
+    return lists_run_id(settings, id) || (id != SIZE_MAX && id == json_count(json_get(settings, "found_id")));
 }
 
 // A run may resume from a checkpoint that was written in this folder, or that was there from the start. It must not
@@ -94,15 +104,17 @@ static void check_not_taken(const char *out, size_t run_id) {
     json_free(settings);
 }
 
-// Writes the "run_ids" and "found_at" of a new settings.json. `before` is the old one, or NULL. `step` is the step that
-// this run resumes from, or SIZE_MAX.
-static void write_history(JsonWriter *w, const Json *before, size_t run_id, size_t step) {
+// Writes the "run_ids", "found_at" and "found_id" of a new settings.json. `before` is the old one, or NULL. `step` and
+// `resumed_id` are those of the checkpoint that this run resumes from, or SIZE_MAX.
+static void write_history(JsonWriter *w, const Json *before, size_t run_id, size_t step, size_t resumed_id) {
     const Json *ids = json_get(before, "run_ids");
     fputc('[', json_key(w, "run_ids"));
     for (const Json *id = json_first(ids); id; id = id->next) fprintf(w->f, "%zu, ", json_count(id));
     fprintf(w->f, "%zu]", run_id);
     size_t found_at = ids && step != SIZE_MAX ? json_count(json_get(before, "found_at")) : step;
     if (found_at != SIZE_MAX) json_put_count(w, "found_at", found_at);
+    size_t found_id = lists_run_id(before, resumed_id) ? json_count(json_get(before, "found_id")) : resumed_id;
+    if (found_id != SIZE_MAX) json_put_count(w, "found_id", found_id);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -174,17 +186,37 @@ static void finish_removing(const char *out, size_t step) {
     if (rmdir(folder.s)) rename(folder.s, was.s);
 }
 
-// Removes all but the newest `keep` of the checkpoints that this run wrote. If `keep` is 0, all are kept.
-static void prune_checkpoints(const char *out, size_t keep, const Json *settings) {
-    Steps steps = list_checkpoints(out, "");
-    for (size_t i = 0, kept = 0; keep && i < steps.count; i++) {
-        Text folder = checkpoint_path(out, steps.at[i]);
-        if (is_link(folder.s) || is_link(text("%s/trainer", folder.s).s)) continue;
-        if (!was_written_here(folder.s, settings) || ++kept <= keep) continue;
+static bool may_remove(const char *folder, const Json *settings) {
+    return !is_link(folder) && !is_link(text("%s/trainer", folder).s) && was_written_here(folder, settings);
+}
+
+// Returns the steps of the checkpoints that --keep counts, oldest first. This reads the state.json of each, so a run
+// calls it once, and then adds the steps that it saves.
+static Steps own_checkpoints(const char *out, const Json *settings) {
+    Steps all = list_checkpoints(out, "");
+    Steps own = {0};
+    for (size_t i = all.count; i-- > 0;)
+        if (may_remove(checkpoint_path(out, all.at[i]).s, settings)) PUSH(own, all.at[i]);
+    free(all.at);
+    return own;
+}
+
+// Removes all but the newest `keep` of `own`, and but the one of the step `spared`. If `keep` is 0, all are kept.
+static void prune_checkpoints(Steps *own, const char *out, size_t keep, size_t spared, const Json *settings) {
+    if (!keep || own->count <= keep) return;
+    size_t kept = 0;
+    for (size_t i = 0; i < own->count; i++) {
+        const size_t step = own->at[i];
+        if (i + keep >= own->count || step == spared) {
+            own->at[kept++] = step;
+            continue;
+        }
+        const Text folder = checkpoint_path(out, step);
+        if (!may_remove(folder.s, settings)) continue; // the user has moved or replaced it since
         check_write(rename(folder.s, text("%s.removing", folder.s).s) == 0, folder.s);
-        finish_removing(out, steps.at[i]);
+        finish_removing(out, step);
     }
-    free(steps.at);
+    own->count = kept;
 }
 
 static void remove_files_and_folder(const char *folder) {

@@ -12,6 +12,7 @@ typedef struct {
     const char *command; // for messages; the number of ranks follows it
     const char *ranks, *rank, *local_rank, *local_ranks;
     const char *launch_id[2]; // these are the same on all ranks of a launch, and differ between launches
+    const char *to_stop;      // how to make the ranks save and stop, since each launcher treats signals in its own way
 } Launcher;
 
 // People nest launchers, as in `srun torchrun`, `mpirun torchrun`, or mpirun in a Slurm step, and a rank then inherits
@@ -23,24 +24,32 @@ static const Launcher launchers[NUM_LAUNCHERS] = {
                            .rank = "RANK",
                            .local_rank = "LOCAL_RANK",
                            .local_ranks = "LOCAL_WORLD_SIZE",
-                           .launch_id = {"TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
+                           .launch_id = {"TORCHELASTIC_RUN_ID", "MASTER_PORT"},
+                           .to_stop =
+                               "send SIGTERM to torchrun, which allows the ranks 30 s, or send SIGUSR1 to any rank"},
     [LAUNCHER_OPEN_MPI] = {.command = "mpirun --bind-to none -np",
                            .ranks = "OMPI_COMM_WORLD_SIZE",
                            .rank = "OMPI_COMM_WORLD_RANK",
                            .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
                            .local_ranks = "OMPI_COMM_WORLD_LOCAL_SIZE",
-                           .launch_id = {"PMIX_NAMESPACE"}},
+                           .launch_id = {"PMIX_NAMESPACE"},
+                           .to_stop =
+                               "send SIGUSR1 to mpirun; after Ctrl-C or SIGTERM it allows the ranks only a second"},
     [LAUNCHER_MPICH] = {.command = "mpiexec -n",
                         .ranks = "PMI_SIZE",
                         .rank = "PMI_RANK",
                         .local_rank = "MPI_LOCALRANKID",
-                        .local_ranks = "MPI_LOCALNRANKS"},
-    [LAUNCHER_SLURM] = {.command = "srun -n",
-                        .ranks = "SLURM_STEP_NUM_TASKS",
-                        .rank = "SLURM_PROCID",
-                        .local_rank = "SLURM_LOCALID",
-                        .local_ranks = "SLURM_STEP_TASKS_PER_NODE",
-                        .launch_id = {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+                        .local_ranks = "MPI_LOCALNRANKS",
+                        .to_stop = "send SIGUSR1 to mpiexec, or press Ctrl-C once"},
+    [LAUNCHER_SLURM] =
+        {.command = "srun -n",
+         .ranks = "SLURM_STEP_NUM_TASKS",
+         .rank = "SLURM_PROCID",
+         .local_rank = "SLURM_LOCALID",
+         .local_ranks = "SLURM_STEP_TASKS_PER_NODE",
+         .launch_id = {"SLURM_JOB_ID", "SLURM_STEP_ID"},
+         .to_stop =
+             "send SIGUSR1 to srun, or run `scancel --signal=USR1` on the job; SIGTERM makes srun kill the ranks"},
 };
 
 static struct {

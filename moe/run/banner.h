@@ -4,6 +4,7 @@
 #include "moe/cpu/simd.h"
 #include "moe/run/data_banner.h"
 #include "moe/run/run.h"
+#include "moe/run/unused_flags.h"
 
 static void print_model(const Run *run) {
     const Config *c = &run->setup.plan.config;
@@ -74,10 +75,18 @@ static void print_gpu(const Run *run) {
         printf("note        this uses one GPU; --gpus %zu uses all\n", card->visible);
 }
 
+static void print_changed_flags(const Run *run) {
+    const Options *o = &run->options;
+    Options before = run->saved.options;
+    const bool evaluates_the_same = held_out_predictions(run, o) == held_out_predictions(run, &before);
+    if (asks_for_more_than_is_held_out(run) && evaluates_the_same) before.eval_tokens = o->eval_tokens;
+    print_changes(o, &before);
+}
+
 static void print_banner(const Run *run) {
     const Options *o = &run->options;
     fputs(run->notes.at, stdout);
-    if (run->saved.has_checkpoint) print_changes(o, &run->saved.options);
+    if (run->saved.has_checkpoint) print_changed_flags(run);
     print_model(run);
     printf("%-11s %s\n", world.ranks > 1 ? "memory/rank" : "memory", memory_text(&run->setup.memory).s);
     if (o->device == DEVICE_CUDA) print_gpu(run);
@@ -85,10 +94,21 @@ static void print_banner(const Run *run) {
     if (world.launcher || world.forked) print_ranks(run->ranks.info, run->setup.plan.layout, o->model.experts);
     if (o->steps) print_data(run);
     print_tokenizer(run);
-    if (world.launcher && o->steps)
-        puts("note        to save and stop, send SIGUSR1 to the launcher; on Ctrl-C it may kill the ranks too soon");
+    warn_of_unused_flags(run);
+    if (world.launcher && o->steps) printf("note        to save and stop, %s\n", world.launcher->to_stop);
     if (o->out) printf("output      %s\n", o->out);
     putchar('\n');
+}
+
+// The schedule follows from several flags, so a resume can move the rate without naming --lr. Above all, a larger
+// --steps takes a run that has decayed back to its peak.
+static void print_rate_change(const Run *run, double (*learning_rate)(const Options *, size_t step)) {
+    const Options *before = &run->saved.options;
+    const size_t step = run->progress.step;
+    const size_t compared = min_size(step + 1, before->steps);
+    if (!step || learning_rate(before, compared) == learning_rate(&run->options, compared)) return;
+    printf("note        the new flags take the learning rate from %.2e at step %zu to %.2e at step %zu\n",
+           learning_rate(before, step), step, learning_rate(&run->options, step + 1), step + 1);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -114,20 +134,6 @@ static Text launch_command(const Run *run) {
 
 static Text resume_command(const Run *run) {
     return text("%s --out %s --resume", launch_command(run).s, shell_word(run->options.out).s);
-}
-
-static Text describe_bad_step(const Run *run, const StepReport *report) {
-    return text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing", run->progress.step + 1,
-                report->totals.loss / (double)report->tokens, report->grad_norm);
-}
-
-static void stop_diverged(const Run *run, const char *what) {
-    if (!*run->last_saved.s)
-        die("%s. There is no checkpoint yet; start again with a lower --lr or a longer --warmup", what);
-    die("%s. The last good checkpoint is %s; go on with `%s` and a lower --lr, or a new --seed to pass a bad batch%s",
-        what, run->last_saved.s, resume_command(run).s,
-        is_saved(run) ? ". If that fails too, its own update did the harm: move it away, to go back to the one before"
-                      : "");
 }
 
 static void print_next_steps(const Run *run) {

@@ -1,10 +1,11 @@
-// How a run starts, saves and ends. run_start is the table of contents of moe/run/: each stage takes the values that
+// How a run starts and ends. run_start is the table of contents of moe/run/: each stage takes the values that
 // earlier ones returned, and returns its own. A run that is refused leaves no file behind. Text may have been tokenized
 // into its folder by then, but that token cache and the folder are removed again.
 #pragma once
 #include "moe/run/banner.h"
 #include "moe/run/check_flags.h"
 #include "moe/run/defaults.h"
+#include "moe/run/divergence.h"
 #include "moe/run/run.h"
 #include "moe/run/signals.h"
 
@@ -47,24 +48,37 @@ static void create_model(Run *run) {
     run->load = allocate(moe_layers(&plan->config) * plan->config.experts, sizeof *run->load);
 }
 
+// Nothing refuses the run after the folder's check, so only then are its flags saved for later resumes.
 static void open_output(Run *run) {
     Output *output = &run->output;
-    if (world.rank == 0) {
-        prepare_output(output, run->saved.has_checkpoint, run->progress.step);
-        claim_token_caches(output, run->data.train_source.cache.s, run->data.validation_source.cache.s);
-        keep_own_source(&run->options, &run->data);
-        run->progress.run_id = fresh_bits() >> 12; // 52 bits, which a JSON number holds exactly
-        save_settings(output, trainer_state(run), run->saved.has_checkpoint);
-    }
+    if (world.rank == 0) claim_output(output);
     check_output_is_shared(output);
+    if (world.rank > 0) return;
+
+    rewind_output(output, run->saved.has_checkpoint, run->progress.step);
+    claim_token_caches(output, run->data.train_source.cache.s, run->data.validation_source.cache.s);
+    keep_own_source(&run->options, &run->data);
+    run->progress.run_id = fresh_bits() >> 12; // 52 bits, which a JSON number holds exactly
+    save_settings(output, trainer_state(run), run->saved.has_checkpoint ? &run->saved.progress : NULL);
+    if (run->options.keep) output->checkpoints = own_checkpoints(output->path.s, output->settings);
 }
 
-static void report_finished_run(const Run *run) {
-    const char *out = run->options.out;
+static void report_no_steps_left(Run *run) {
+    const Options *o = &run->options;
+    const size_t step = run->progress.step;
+    if (world.rank == 0) { // the run may have ended before it could tidy up
+        point_latest(o->out, step);
+        log_rewind(&run->output.log, SIZE_MAX);
+    }
     fputs(run->notes.at, stdout);
-    if (world.rank == 0) point_latest(out, run->progress.step); // the run may have been killed just before it did that
-    printf("%s has finished, at step %zu; a larger --steps trains it on, and --init evaluates or samples it\n", out,
-           run->progress.step);
+    warn_of_flags_without_steps(run);
+    warn_if_diverged(run);
+    if (step >= planned_steps(&run->saved))
+        printf("%s has finished, at step %zu; a larger --steps trains it on", o->out, step);
+    else
+        printf("%s is at step %zu of %zu, so --steps %zu leaves nothing to do; without --steps it trains on", o->out,
+               step, planned_steps(&run->saved), o->steps);
+    puts(", and --init with --steps 0 evaluates or samples it");
 }
 
 // Returns false if there is nothing to do, as after --help or --dry-run.
@@ -95,7 +109,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     check_same_flags(o); // again, for what the ranks have read from files
     check_same_config(&o->model);
     if (run->saved.has_checkpoint && run->progress.step >= o->steps && !o->dry_run) {
-        report_finished_run(run);
+        report_no_steps_left(run);
         return false;
     }
     check_layout(o);
@@ -129,38 +143,12 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     run->output.log.plan = &run->setup.plan;
     run->output.log.peak = total_peak;
     print_banner(run);
+    warn_if_diverged(run);
+    barrier(); // so that rank 0's work on the folder does not count in the first step's time
     run->saved_at = now();
     run->output.log.began = now() - run->progress.elapsed;
     run->started = true;
     return true;
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// For the training loop
-
-static Totals fresh_totals(Run *run) {
-    const Config *c = &run->options.model;
-    memset(run->load, 0, moe_layers(c) * c->experts * sizeof *run->load);
-    return (Totals){.load = run->load};
-}
-
-static void sum_over_ranks(Totals *totals, const Config *c) {
-    double losses[] = {totals->loss, totals->aux_loss, totals->z_loss};
-    sum_words(losses, LENGTH(losses), SUM_DOUBLES);
-    sum_words(totals->load, moe_layers(c) * c->experts, SUM_COUNTS);
-    *totals = (Totals){.loss = losses[0], .aux_loss = losses[1], .z_loss = losses[2], .load = totals->load};
-}
-
-static bool save_is_overdue(const Run *run) { return on_any_rank(now() - run->saved_at >= SAVE_SECONDS); }
-
-static void save(Run *run) {
-    if (is_saved(run) || run->options.no_save) return;
-    run->progress.elapsed = now() - run->output.log.began;
-    log_sync(&run->output.log);
-    checkpoint_save(run->device, trainer_state(run), run->output.settings);
-    run->last_saved = checkpoint_path(run->options.out, run->progress.step);
-    run->saved_at = now();
-    printf("saved       %s\n", run->last_saved.s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -172,7 +160,8 @@ static int run_finish(Run *run) {
     const bool stopped = run->started && run->progress.step < o->steps;
     if (stopped && !o->no_save)
         printf("Stopped after step %zu. To go on:\n  %s\n", run->progress.step, resume_command(run).s);
-    else if (run->started && o->steps && !o->no_save) print_next_steps(run);
+    if (run->started) warn_if_diverged(run);
+    if (run->started && !stopped && o->steps && !o->no_save && !run->progress.health.diverged) print_next_steps(run);
 
     if (run->device.model) run->device.backend->destroy(run->device.model);
     if (run->device.model && run->setup.device == DEVICE_CUDA) cuda_model()->close();
@@ -181,6 +170,7 @@ static int run_finish(Run *run) {
     tokenizer_free(&run->model.tokenizer);
     plan_free(&run->setup.plan);
     json_free(run->saved.file);
+    json_free(run->saved.settings);
     free(run->notes.at);
     free(run->inputs);
     free(run->targets);

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     FILE *file; // NULL if the run writes nothing, and on every rank but 0
     Text path;
+    Text problem; // why a write failed, or "". That ends the log at once, and the run as soon as it has saved.
     const Plan *plan;
     double peak;         // FLOP/s of all ranks together, or NaN if that is unknown
     double began;        // when the run would have begun, had it never stopped
@@ -41,8 +42,17 @@ static void log_rewind(Log *log, size_t step) {
     check_write(ftruncate(fileno(log->file), keep) == 0 && fseek(log->file, 0, SEEK_END) == 0, log->path.s);
 }
 
+static bool is_logging(const Log *log) { return log->file && !*log->problem.s; }
+
+static void note_write(Log *log, bool ok) {
+    if (ok) return;
+    log->problem = text("%.3000s: cannot write: %s; make room or mend the permissions", log->path.s, strerror(errno));
+}
+
 // This comes before each checkpoint, so that a power cut cannot leave one whose records are lost.
-static void log_sync(Log *log) { check_write(!log->file || sync_to_disk(fileno(log->file)), log->path.s); }
+static void log_sync(Log *log) {
+    if (log->file) note_write(log, sync_to_disk(fileno(log->file)));
+}
 
 static void record_begin(Log *log, const Progress *progress) {
     fprintf(log->file, "{\"step\": %zu, \"tokens\": %zu, \"elapsed_s\": %.3f", progress->step, progress->tokens,
@@ -54,13 +64,20 @@ static void record_real(Log *log, const char *key, double x) {
     fprintf(log->file, ", \"%s\": %s", key, json_real(strtod(text("%.9g", x).s, NULL)).s);
 }
 
-static void record_end(Log *log) { check_write(fputs("}\n", log->file) >= 0 && fflush(log->file) == 0, log->path.s); }
+static void record_end(Log *log) { note_write(log, fputs("}\n", log->file) >= 0 && fflush(log->file) == 0); }
 
 // Returns the busiest expert's load divided by the mean load, in the worst layer. 1 is perfect balance.
 static double max_load(const size_t *load, const Config *c, size_t tokens) {
     size_t most = 0;
     for (size_t i = 0; i < moe_layers(c) * c->experts; i++) most = max_size(most, load[i]);
     return c->experts ? (double)(most * c->experts) / (double)(tokens * c->top_k) : 1;
+}
+
+// An expert counts as idle if it gets under a tenth of the mean load, since it then learns next to nothing.
+static size_t idle_experts(const size_t *load, const Config *c, size_t tokens) {
+    size_t idle = 0;
+    for (size_t i = 0; i < moe_layers(c) * c->experts; i++) idle += 10 * load[i] * c->experts < tokens * c->top_k;
+    return idle;
 }
 
 static Text human_time(double seconds) {
@@ -71,7 +88,7 @@ static Text human_time(double seconds) {
 }
 
 static void log_step(Log *log, const Progress *progress, const StepReport *r, size_t steps) {
-    if (!log->file) return;
+    if (!is_logging(log)) return;
     const Config *c = &log->plan->config;
     const double tokens = (double)r->tokens;
     const double loss = r->totals.loss / tokens;
@@ -103,12 +120,11 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
 static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, size_t tokens) {
     const Config *c = &log->plan->config;
     const size_t experts = moe_layers(c) * c->experts; // in all layers
-    size_t idle = 0;
-    for (size_t i = 0; i < experts; i++) idle += totals->load[i] == 0;
+    const size_t idle = idle_experts(totals->load, c, tokens);
     printf("validation  loss %.4f on %zu tokens", totals->loss / (double)tokens, tokens);
     if (experts) printf(" | load %.2f | %zu of %zu experts idle", max_load(totals->load, c, tokens), idle, experts);
     putchar('\n');
-    if (!log->file) return;
+    if (!is_logging(log)) return;
 
     record_begin(log, progress);
     record_real(log, "val_loss", totals->loss / (double)tokens);

@@ -15,7 +15,8 @@ typedef struct {
     Text path; // "" until it has a name
     int lock;  // the folder's descriptor, or 0 before it is locked; guard_files sees to it that no file gets 0
     Log log;
-    Json *settings; // settings.json, as this run wrote it
+    Json *settings;    // settings.json, as this run wrote it
+    Steps checkpoints; // those that --keep counts, oldest first
 } Output;
 
 static bool holds_run(const char *out) {
@@ -75,6 +76,7 @@ static void close_output(Output *output) {
     if (output->log.file) fclose(output->log.file);
     if (output->lock > 0) close(output->lock);
     json_free(output->settings);
+    free(output->checkpoints.at);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -94,27 +96,32 @@ static void start_new_log(Output *output) {
     fclose(old);
 }
 
-// Brings the folder to the state that it had at `step`, which is 0 for a new run.
-static void prepare_output(Output *output, bool resumed, size_t step) {
+// Makes and locks the folder of a new run. A resumed run has locked its own already.
+static void claim_output(Output *output) {
     const char *out = output->path.s;
-    if (!output->log.file) {
-        if (holds_run(out)) die("another train_moe has started in %s; choose another --out", out);
-        make_folders(out);
-        open_locked_log(output);
-    }
-    if (resumed) log_rewind(&output->log, step);
-    else start_new_log(output);
-    go_back_to(out, step);
+    if (output->log.file) return;
+    if (holds_run(out)) die("another train_moe has started in %s; choose another --out", out);
+    make_folders(out);
+    open_locked_log(output);
 }
 
-static void save_settings(Output *output, TrainerState state, bool resumed) {
+// Brings the folder to the state that it had at `step`, which is 0 for a new run.
+static void rewind_output(Output *output, bool resumed, size_t step) {
+    if (resumed) log_rewind(&output->log, step);
+    else start_new_log(output);
+    go_back_to(output->path.s, step);
+}
+
+// `resumed` is the progress in the checkpoint that the run resumes from, or NULL.
+static void save_settings(Output *output, TrainerState state, const Progress *resumed) {
     const char *out = output->path.s;
     const Text path = text("%s/settings.json", out);
     Json *before = json_if_whole(out, "settings.json");
-    if (!before && exists(path.s)) set_aside(path.s, "damaged");
+    if (exists(path.s) && !(before && has_valid_flags(before))) set_aside(path.s, "damaged");
     Bytes printed;
     JsonWriter w = {.f = print_into(&printed)};
-    write_history(&w, before, state.progress.run_id, resumed ? state.progress.step : SIZE_MAX);
+    write_history(&w, before, state.progress.run_id, resumed ? resumed->step : SIZE_MAX,
+                  resumed ? resumed->run_id : SIZE_MAX);
     json_free(before);
     write_settings(w, state.options, state.plan);
     write_printed(w.f, &printed, out, "settings.json");
@@ -148,4 +155,5 @@ static void check_output_is_shared(const Output *output) {
     barrier();
     if (world.rank == 0) unlink(path.s);
     if (!shared) refuse_unshared_output(output);
+    barrier(); // rank 0 changes nothing in the folder while another rank may yet refuse it
 }

@@ -14,6 +14,10 @@ typedef struct {
     Text checkpoint; // its folder
     Progress progress;
     DataIdentity data;
+
+    // A later resume may have been given other flags, and been killed before it saved. They are in settings.json.
+    Json *settings;     // that file, or NULL if it is missing, damaged or another run's
+    Options last_given; // the flags in it
 } SavedRun;
 
 static SavedRun read_checkpoint_state(const char *out, size_t step) {
@@ -22,6 +26,20 @@ static SavedRun read_checkpoint_state(const char *out, size_t step) {
     if (saved.progress.step != step)
         die("%s holds step %zu; give it that number again, or move it away", saved.checkpoint.s, saved.progress.step);
     saved.options = read_settings(json_get(saved.file, "settings"));
+    return saved;
+}
+
+static SavedRun with_last_given_flags(SavedRun saved, const char *out, FILE *notes) {
+    Json *settings = json_if_whole(out, "settings.json");
+    if (continues_run_id(settings, saved.progress.run_id) && has_valid_flags(settings)) {
+        saved.settings = settings;
+        saved.last_given = read_settings(settings);
+        return saved;
+    }
+    if (exists(text("%s/settings.json", out).s))
+        say(notes, "note        %s/settings.json is damaged or another run's, so the flags are those in %s", out,
+            saved.checkpoint.s);
+    json_free(settings);
     return saved;
 }
 
@@ -50,13 +68,26 @@ static SavedRun find_saved_run(const Options *o, Output *output, FILE *notes) {
     const size_t step = newest_intact_checkpoint(o->out, true, notes);
     if (step == SIZE_MAX) return read_flags_only(o->out, notes);
     if (occupied) check_may_resume(o->out, step, notes);
-    return read_checkpoint_state(o->out, step);
+    return with_last_given_flags(read_checkpoint_state(o->out, step), o->out, notes);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Merging the flags, by the rule in each one's row. moe/base/flags.h describes the rules.
 
 static ResumeRule resume_rule(const Flag *flag) { return is_model_flag(flag) ? FROM_CHECKPOINT : flag->on_resume; }
+
+// Returns the saved flags from which this one is inherited. What the user has chosen is as it was last given. What a
+// default came to stays as it is in the checkpoint, since a start that saved nothing may have had another machine.
+static const Options *inherited_from(const SavedRun *saved, const Flag *flag) {
+    const bool chosen = row_was_typed(&saved->last_given, flag) || row_was_typed(&saved->options, flag);
+    return saved->settings && chosen ? &saved->last_given : &saved->options;
+}
+
+// Returns the --steps that the run goes on to, if a resume gives none.
+static size_t planned_steps(const SavedRun *saved) {
+    const Options *o = &saved->options;
+    return inherited_from(saved, &option_table[row_of_field(o, &o->steps)])->steps;
+}
 
 static bool inherits(const Options *typed, const SavedRun *saved, const Flag *flag) {
     const ResumeRule rule = resume_rule(flag);
@@ -65,7 +96,7 @@ static bool inherits(const Options *typed, const SavedRun *saved, const Flag *fl
     if (rule == FIRST_START && saved->has_checkpoint) return true;      // a job script passes --init at every start
     if (row_was_typed(typed, flag)) return false;
     // A run that has taken a step keeps what its defaults came to. One that has not applies them afresh.
-    return saved->progress.step > 0 || row_was_typed(&saved->options, flag);
+    return saved->progress.step > 0 || row_was_typed(inherited_from(saved, flag), flag);
 }
 
 static bool follows_a_changed_flag(const Options *o, const Options *saved, const Flag *flag) {
@@ -84,8 +115,9 @@ static Options merge_flags(const Options *typed, const SavedRun *saved) {
 
     FOR_OPTIONS(flag) {
         if (!inherits(typed, saved, flag)) continue;
-        flag_copy(&o, &saved->options, flag);
-        o.source[row_of(flag)] = saved->options.source[row_of(flag)];
+        const Options *from = inherited_from(saved, flag);
+        flag_copy(&o, from, flag);
+        o.source[row_of(flag)] = from->source[row_of(flag)];
         if (resume_rule(flag) != FITTED_TO_RANKS) continue;
         size_t *count = (size_t *)((char *)&o + flag->field);
         *count = gcd(*count, o.gpus);

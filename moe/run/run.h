@@ -30,12 +30,13 @@ typedef struct {
     Output output;
     Text last_saved;       // the newest checkpoint's folder, or ""
     double saved_at;       // the time of that save, or of the start
+    Text problem;          // the first fault that this rank has found in the data, or ""
     int *inputs, *targets; // (micro-batch, T)
     size_t *load;          // (MoE layers, E)
 } Run;
 
 static bool is_saved(const Run *run) {
-    return equal(run->last_saved.s, checkpoint_path(run->options.out, run->progress.step).s);
+    return *run->last_saved.s && equal(run->last_saved.s, checkpoint_path(run->options.out, run->progress.step).s);
 }
 
 static TrainerState trainer_state(const Run *run) {

@@ -45,6 +45,10 @@ static size_t encode_prompt(int *context, const Options *o, const Tokenizer *t) 
             die("--prompt has the token %u, which is past the model's vocabulary; leave it out", (unsigned)ids.at[i]);
         push_token(context, &count, o->seq_len, (int)ids.at[i]);
     }
+    if (ids.count > count)
+        printf(
+            "warning     the prompt has %zu tokens, and the model sees only the last %zu; for all, use --seq-len %zu\n",
+            ids.count, count, ids.count);
     encoder_free(&encoder);
     free(ids.at);
     return count;

@@ -43,8 +43,7 @@ static void write_descriptions(JsonWriter *checksums, const char *folder, Traine
 }
 
 // Every rank writes its own part of the tensors. Rank 0 does the rest, once they have all synced theirs to disk.
-// `settings` is the folder's settings.json, which says which older checkpoints are this run's to remove.
-static void checkpoint_save(Device d, TrainerState state, const Json *settings) {
+static void checkpoint_save(Device d, TrainerState state) {
     const char *out = state.options->out;
     const size_t step = state.progress.step;
     const Text folder = partial_path(out, step);
@@ -65,10 +64,8 @@ static void checkpoint_save(Device d, TrainerState state, const Json *settings) 
     if (world.rank == 0) {
         write_file(text("%s/" CHECKSUM_FILE, folder.s).s, sums);
         publish_checkpoint(out, step);
-        prune_checkpoints(out, state.options->keep, settings);
     }
     free(sums.at);
-    barrier(); // so that none of this counts in the next step's time
 }
 
 // Refuses weights that are missing or cut short. It is quick, and so comes before the data is tokenized.

@@ -19,8 +19,8 @@ typedef struct {
 // --gpus N forks its ranks itself, unless a launcher has started them.
 static void start_local_ranks(size_t gpus, DeviceChoice device) {
     if (device == DEVICE_CPU || !cuda_model())
-        die("--gpus starts ranks on GPUs%s; for CPU ranks use `mpirun -np %zu`, and to size them --dry-run --device "
-            "cpu",
+        die("--gpus starts ranks on GPUs%s; for CPU ranks drop it and use `mpirun -np %zu`, or to size them add "
+            "--dry-run --device cpu",
             cuda_model() ? ", not with --device cpu" : ", and this build has no CUDA", gpus);
     if (world.ranks > 1 && gpus != world.ranks)
         die("--gpus is %zu, but a launcher has started %zu ranks, which take a GPU each; drop the flag", gpus,

@@ -4,6 +4,7 @@
 #include "moe/base/json.h"
 #include "moe/checkpoint/hf_config.h"
 #include "moe/model/plan.h"
+#include "moe/run/health.h"
 #include "moe/run/options.h"
 #include "tokenizer/tokenizer.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     size_t position; // sequences taken from the data
     double elapsed;  // seconds, summed over all its starts
     size_t run_id;   // drawn at each start; moe/checkpoint/folder.h says why
+    Health health;
 } Progress;
 
 // This identifies the training data, so that a resumed run can tell that it has the same. It is 0 before any training.
@@ -77,6 +79,15 @@ static void write_settings(JsonWriter w, const Options *o, const Plan *plan) {
     json_end(&w);
 }
 
+// settings.json has no checksum, so this is all that can be checked.
+static bool has_valid_flags(const Json *settings) {
+    FOR_OPTIONS(flag) {
+        const Json *value = json_get(settings, flag_json_name(flag).s);
+        if (value && !(value->string && flag_accepts(flag, value->string))) return false;
+    }
+    return true;
+}
+
 // Reads a run's flags, once. Their strings point into `settings`. A flag that is newer than the run has its default.
 static Options read_settings(const Json *settings) {
     Options o = {0};
@@ -122,6 +133,7 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     json_put_count(&w, "data_digest", state.data.digest);
     json_put_count(&w, "train_tokens", state.data.train_tokens);
     json_put_count(&w, "data_rules", state.data.rules);
+    write_health((JsonWriter){.f = json_key(&w, "health")}, &state.progress.health);
     fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (state.tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
@@ -143,11 +155,12 @@ static Json *read_trainer_state(Progress *progress, DataIdentity *data, const ch
     const size_t format = state_count(state, "format", path);
     if (format > CHECKPOINT_FORMAT)
         die("%s has format %zu, and this train_moe reads up to %d; update it", path, format, CHECKPOINT_FORMAT);
-    const Json *elapsed = json_get(state, "elapsed_s");
     *progress = (Progress){.step = state_count(state, "step", path),
                            .tokens = state_count(state, "tokens", path),
                            .position = state_count(state, "position", path),
-                           .elapsed = elapsed && isfinite(elapsed->number) ? elapsed->number : 0};
+                           .elapsed = real_or_zero(json_get(state, "elapsed_s")),
+                           .run_id = json_count(json_get(state, "run_id")),
+                           .health = read_health(json_get(state, "health"))};
     *data = (DataIdentity){.tokens = state_count(state, "data_tokens", path),
                            .digest = state_count(state, "data_digest", path),
                            .train_tokens = state_count(state, "train_tokens", path),

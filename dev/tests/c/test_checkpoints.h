@@ -286,6 +286,7 @@ TEST(run_on_our_own_source_outlives_it) {
     Bytes after = contents(state);
     edit_file("run/latest/" CHECKSUM_FILE, checksum_text(checksum(before.at, before.size, 0)).s,
               checksum_text(checksum(after.at, after.size, 0)).s);
+    edit_file("run/settings.json", "\"val_data\":", "\"data\": null, \"val_data\":");
     REFUSED("our own source|trained on", "--out run --resume --steps 5");
     succeed("mkdir run/tokens; mv a.txt run/tokens/own-source.txt");
     TRAIN("--out run --resume --steps 5");

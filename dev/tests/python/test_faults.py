@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import MPIRUN, ROOT, json_lines, run
+from support import MPIRUN, ROOT, json_lines, run, shared_library
 
 MODEL = "--family glm4_moe --layers 1 --dim 8 --heads 1 --experts 2 --expert-dim 4 --seq-len 8 --batch 4 --device cpu"
 RUN = f"{MODEL} --data text.txt --peak-tflops 1 --sample-tokens 0 --eval-tokens 16 --eval-every 1 --save-every 1"
@@ -64,9 +64,11 @@ def whole_checkpoints():
     return [int(folder.name[5:]) for folder in folders]
 
 
-def check_ends_as_the_whole_run(steps):
+def check_ends_as_the_whole_run(steps, lost_records=0):
+    """`lost_records` is how many of the log's last records could not be written."""
     assert whole_checkpoints()[-1] == steps and os.readlink("run/latest") == f"step-{steps:06}"
-    assert log_without_times("run") == [record for record in log_without_times("whole") if record["step"] <= steps]
+    expected = [record for record in log_without_times("whole") if record["step"] <= steps]
+    assert log_without_times("run") == expected[: len(expected) - lost_records]
     assert not [*Path("run").glob("step-*.*"), *Path("run").glob("*.partial")]
 
 
@@ -123,17 +125,21 @@ def fail_each_call(start, with_fault, kind, faults, stride=1):
             if name == "pwrite" and call % stride:
                 continue
             done = attempt(call, before)
+            # If only the log fails, the weights are still saved. The log then ends before the record that failed.
+            saves = kind == "fail" and name in ("fflush", "fsync") and trace[call - 1][1].endswith("log.jsonl")
+            lost_records = calls[call - 1 :].count("fflush") if saves else 0
             if kind == "kill":
                 assert done.returncode == -signal.SIGKILL
             else:
                 cause = "Input/output error" if kind == "fail" else "No space left"
                 assert done.returncode == 1 and done.stderr.count("train_moe: ") == 1 and cause in done.stderr
-                assert not before or "Earlier checkpoints are whole" in done.stderr
-                assert "saved" not in done.stdout
+                assert not before or ("run is saved" if saves else "Earlier checkpoints are whole") in done.stderr
+                assert not saves or whole_checkpoints()[-1] == 2
+                assert "saved" not in done.stdout or whole_checkpoints()[-1] == 2
             assert whole_checkpoints() or not before
             assert not before or Path("run/latest/config.json").exists()
             run_to_the_end(f"{start} {flags} --steps 2")
-            check_ends_as_the_whole_run(2)
+            check_ends_as_the_whole_run(2, lost_records)
             counts[name] += 1
     print(f"{kind}: {counts.total()} calls, {dict(counts)}")
     return counts
@@ -151,6 +157,28 @@ def test_every_call_of_the_second_rank(trainer, faults):
 
     counts = fail_each_call(f"{MPIRUN} -np 2 {trainer} --ep 2", with_fault, "fail", faults, stride=8)
     assert counts.keys() == {"open", "pwrite", "fsync", "close"}
+
+
+LOG_READS_OF_STATE = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+int open(const char *path, int flags, int mode) {
+    if (strstr(path, "state.json") && flags == 0) fputs("read\n", stderr);
+    return ((int (*)(const char *, int, int))dlsym(RTLD_NEXT, "open"))(path, flags, mode);
+}
+"""
+
+
+@pytest.mark.parametrize("keep", [30, 100000])
+def test_a_save_does_not_read_every_checkpoint(keep, trainer, tmp_path):
+    """If it did, a run's time would grow as the square of its checkpoints, and these 60 would take over 1,000 reads."""
+    library = shared_library(tmp_path / "reads.so", LOG_READS_OF_STATE)
+    run_to_the_end(f"{trainer} {RUN} --steps 20 --keep {keep} --out run")
+    reads = run(f"{trainer} {RUN} --steps 80 --out run", LD_PRELOAD=library).stderr.count("read\n")
+    assert len(list(Path("run").glob("step-*"))) == min(keep, 80)
+    assert 20 <= reads <= 2 * 80
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -1,0 +1,120 @@
+// Warns of each flag on this command line that has no effect on this run. Those that a resumed run has only inherited
+// get no warning. Flags that contradict each other are refused instead, in moe/run/check_flags.h.
+#pragma once
+#include "moe/run/run.h"
+
+typedef struct {
+    const char *flags; // as "a|b", or NULL for all
+    bool when;
+    const char *how; // it completes "--flag has no effect"
+} UnusedFlags;
+
+static bool is_on_command_line(const Run *run, const Flag *flag) {
+    return run->typed.source[row_of(flag)] == FROM_THIS_COMMAND;
+}
+
+// Prints one line for the flags of a row that were typed. `warned` marks them, so that none gets a second line.
+static void warn_of_row(bool warned[MAX_OPTIONS], const Run *run, UnusedFlags row) {
+    Text names = {""};
+    size_t count = 0;
+    FOR_OPTIONS(flag) {
+        const bool in_row = !row.flags || choice_index(row.flags, flag->name) >= 0;
+        if (!row.when || !in_row || !is_on_command_line(run, flag) || warned[row_of(flag)]) continue;
+        names = text("%s%s--%s", names.s, count ? ", " : "", flag->name);
+        warned[row_of(flag)] = true;
+        count++;
+    }
+    if (count) printf("warning     %s %s no effect %s\n", names.s, count == 1 ? "has" : "have", row.how);
+}
+
+// A run that has trained keeps its hold-out, since it has seen all other tokens. Returns how many tokens of it an
+// evaluation predicts under these flags.
+static size_t held_out_predictions(const Run *run, const Options *o) {
+    const size_t held_out = run->data.identity.tokens - run->data.identity.train_tokens;
+    return min_size(max_size(held_out, 1), most_validation_tokens(o)) - 1;
+}
+
+static bool asks_for_more_than_is_held_out(const Run *run) {
+    const Options *o = &run->options;
+    if (!run->progress.step || o->val_data || o->eval_tokens == run->saved.options.eval_tokens) return false;
+    return !o->eval_tokens || o->eval_tokens > held_out_predictions(run, o);
+}
+
+// The warm-up also sets where the cosine begins, and how early wsd may begin to decay.
+static bool changes_a_past_warmup(const Run *run) {
+    const Options *o = &run->options;
+    const size_t longer = max_size(o->warmup, run->saved.options.warmup);
+    const bool shapes_the_rest = o->schedule == COSINE || (o->schedule == WSD && longer + o->decay_steps > o->steps);
+    return run->progress.step >= longer && o->warmup != run->saved.options.warmup && !shapes_the_rest;
+}
+
+static void warn_of_unused_flags(const Run *run) {
+    const Options *o = &run->options;
+    const Config *c = &o->model;
+    const bool trains = o->steps > 0;
+    const bool has_trained = run->progress.step > 0;
+    const bool on_gpu = o->device == DEVICE_CUDA;
+    const bool has_weights = *run->model.origin.s;
+    const bool has_data = run->data.validation.tokens > 0;
+    const bool samples = o->sample_tokens && run->data.tokenizer.bpe;
+    const bool draws_weights = !has_weights || is_upcycled(&run->model);
+    const bool uses_seed = draws_weights || (trains && !o->no_shuffle) || (samples && o->temperature > 0);
+    const Text beyond_hold_out = text("beyond the %zu tokens that were held out when the run began; for more, give "
+                                      "--val-data",
+                                      held_out_predictions(run, o));
+
+    // The first row that applies to a flag gives the reason.
+    // clang-format off
+    const UnusedFlags table[] = {
+        // flags                           when                                           how
+        {"init",                           run->saved.has_checkpoint,                     "on a run that goes on from its checkpoint"},
+
+        {"lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|"
+         "no-shuffle|recompute|attention|save-every|keep|profile",
+                                           !trains,                                       "with --steps 0"},
+        {"eval-every",                     !trains && o->eval_every,                      "with --steps 0"},
+        {"no-save",                        !writes_output(o),                             "with --steps 0 and no --out"},
+        {"data",                           !trains && o->val_data,                        "with --steps 0 and --val-data"},
+        {"data",                           !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
+
+        {"aux-loss|z-loss|bias-rate|dense-layers|gemm",
+                                           !c->experts,                                   "on a dense model"},
+        {"top-k|expert-dim",               !c->experts && (has_weights || was_typed(o, &c->dense_dim)),
+                                                                                          "on a dense model whose width is given"},
+        {"dense-dim",                      !c->dense_layers,                              "on a model without dense layers"},
+
+        {"schedule|min-lr|decay-steps",    o->warmup >= o->steps,                         "in a run that ends within its --warmup"},
+        {"decay-steps",                    o->schedule != WSD,                            "without --schedule wsd"},
+        {"min-lr",                         o->schedule == CONSTANT,                       "with --schedule constant"},
+        {"min-lr",                         o->schedule == WSD && !o->decay_steps,         "while --decay-steps is 0"},
+        {"warmup",                         has_trained && changes_a_past_warmup(run),     "after the warm-up has ended"},
+        {"seed",                           !uses_seed,                                    "when no weights, order of data or sample are drawn at random"},
+
+        {"gemm|attention|comm-sms",        !on_gpu,                                       "on a CPU"},
+        {"comm-sms",                       world.ranks == 1,                              "on a single GPU"},
+        {"micro-batch",                    run->typed.micro_batch != AUTO && run->typed.micro_batch > o->micro_batch,
+                                                                                          "beyond a rank's share of --batch"},
+
+        {"save-every|keep",                o->no_save,                                    "with --no-save"},
+        {"val-data",                       !o->eval_every,                                "with --eval-every 0, except on what is held out"},
+        {"eval-tokens",                    !o->eval_every && (o->val_data || has_trained || !trains),
+                                                                                          "with --eval-every 0"},
+        {"eval-tokens",                    !has_data,                                     "without data to evaluate"},
+        {"eval-tokens",                    asks_for_more_than_is_held_out(run),           beyond_hold_out.s},
+        {"prompt|temperature",             !o->sample_tokens,                             "with --sample-tokens 0"},
+        {"prompt|temperature|sample-tokens", o->sample_tokens && !samples,                "without a tokenizer that can spell a sample"},
+    };
+    // clang-format on
+    bool warned[MAX_OPTIONS] = {0};
+    for (size_t i = 0; i < LENGTH(table); i++) warn_of_row(warned, run, table[i]);
+}
+
+// A resume with no step left to take uses only the flags that told it so.
+static void warn_of_flags_without_steps(const Run *run) {
+    const Options *o = &run->options;
+    bool warned[MAX_OPTIONS] = {0};
+    warned[row_of_field(o, &o->out)] = true;
+    warned[row_of_field(o, &o->resume)] = true;
+    warned[row_of_field(o, &o->steps)] = true;
+    warn_of_row(warned, run, (UnusedFlags){.flags = NULL, .when = true, .how = "when no step is left to take"});
+}
