@@ -12,6 +12,7 @@
 #include "dev/tests/c/test_launchers.h"
 #include "dev/tests/c/test_layout.h"
 #include "dev/tests/c/test_limits.h"
+#include "dev/tests/c/test_lost_work.h"
 #include "dev/tests/c/test_machine.h"
 #include "dev/tests/c/test_remedies.h"
 #include "dev/tests/c/test_tokenizer.h"

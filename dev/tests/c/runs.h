@@ -1,10 +1,31 @@
-// Waits for a run that is in progress, and compares the folders of two that have ended.
+// For tests of whole runs: their flags and data, waiting for one in progress, and comparing two that have ended.
 #pragma once
 #include "dev/tests/c/harness.h"
 
 static inline void wait_for_a_step(const char *out) {
     Text log = text("%s/log.jsonl", out);
     for (struct stat s; stat(log.s, &s) || !s.st_size;) usleep(1000);
+}
+
+// Returns once a run has logged nothing for a while.
+static inline void wait_until_the_log_stalls(const char *out) {
+    struct stat s = {0};
+    for (off_t before = -1; s.st_size != before; usleep(200000)) {
+        before = s.st_size;
+        CHECK(stat(text("%s/log.jsonl", out).s, &s) == 0);
+    }
+}
+
+// A run checks only samples of a shard this long at its start, so it can meet a bad id later.
+enum { LONG_SHARD_TOKENS = 3000000 };
+#define LONG_SHARD_RUN \
+    TINY "--data a.bin --vocab 23 --no-shuffle --seq-len 400 --steps 5 --schedule constant --eval-tokens 2000 "
+
+// Token `place` gets the id 99. With SIZE_MAX, none does.
+static inline void put_shard_with_a_bad_id(const char *path, size_t place) {
+    int *tokens = take(LONG_SHARD_TOKENS, sizeof *tokens);
+    for (size_t i = 0; i < LONG_SHARD_TOKENS; i++) tokens[i] = i == place ? 99 : (int)(i % 23);
+    put_shard(path, tokens, LONG_SHARD_TOKENS, 2);
 }
 
 // This run never ends, and is slow enough that few steps pass before a signal lands.

@@ -159,7 +159,7 @@ TEST(divergence_names_the_step_and_the_checkpoint) {
 
 TEST(signals_save_and_stop) {
     signal(SIGHUP, SIG_DFL);
-    const int signals[] = {SIGINT, SIGTERM, SIGHUP};
+    const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
     for (size_t i = 0; i < LENGTH(signals); i++) {
         succeed("rm -rf whole 'my run'");
         pid_t child = start_shell(text("exec %s", COMMAND(ENDLESS "--out 'my run'")).s);

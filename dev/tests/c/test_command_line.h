@@ -250,3 +250,82 @@ TEST(no_save) {
     TRAIN("--out run --resume");
     CHECK(exists("run/step-000003"));
 }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Messages that tell the truth
+
+// Each case is a run's flags, a flag that does nothing there, and the reason. The flag must indeed change no weight.
+TEST(flag_without_effect_gets_a_warning) {
+    static const char *const cases[][3] = {
+        {"--schedule cosine", "--decay-steps 2", "without --schedule wsd"},
+        {"--schedule constant", "--min-lr 0", "with --schedule constant"},
+        {"--decay-steps 0", "--min-lr 0", "while --decay-steps is 0"},
+        {"--warmup 3", "--schedule cosine", "in a run that ends within its --warmup"},
+        {"--experts 0", "--z-loss 1", "on a dense model"},
+        {"", "--dense-dim 4", "on a model without dense layers"},
+        {"", "--gemm mma", "on a CPU"},
+        {"", "--comm-sms 4", "on a CPU"},
+        {"", "--micro-batch 9", "beyond a rank's share of --batch"},
+        {"", "--temperature 0", "with --sample-tokens 0"},
+        {"--steps 0", "--lr 1", "with --steps 0"},
+        {"--init model --no-shuffle", "--seed 2", "when no weights, order of data or sample are drawn"},
+    };
+    CHECK(!strstr(TRAIN(TINY "--out model").out, "warning"));
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        const char *flag = cases[i][1];
+        const Text warning = text("warning     %.*s has no effect %s", (int)strcspn(flag, " "), flag, cases[i][2]);
+        succeed("rm -rf with without");
+        CHECK(!strstr(TRAIN(TINY "%s --out without", cases[i][0]).out, warning.s));
+        if (!strstr(TRAIN(TINY "%s %s --out with", cases[i][0], flag).out, warning.s)) fail("no \"%s\"", warning.s);
+        CHECK(same_files("with/latest/model.safetensors", "without/latest/model.safetensors"));
+    }
+    CHECK(strstr(TRAIN(TINY "--experts 0 --dense-dim 8 --top-k 3").out, "--top-k, --expert-dim have no effect"));
+    CHECK(strstr(TRAIN(TINY "--no-save --keep 1 --save-every 1").out, "--save-every, --keep have no effect"));
+}
+
+TEST(flag_without_effect_on_a_resume_gets_a_warning) {
+    TRAIN(TINY "--warmup 1 --gemm mma --out run");
+    CHECK(!strstr(TRAIN("--out run --resume --steps 4").out, "warning")); // --gemm is only inherited
+    CHECK(strstr(TRAIN("--out run --resume --steps 5 --init elsewhere").out, "warning     --init has no effect"));
+    CHECK(strstr(TRAIN("--out run --resume --steps 6 --warmup 2").out, "--warmup has no effect after the warm-up"));
+    CHECK(strstr(TRAIN("--out run --resume --lr 1").out, "no effect when no step is left to take"));
+
+    const char *out = TRAIN("--out run --resume --steps 7 --eval-tokens 0").out;
+    CHECK(strstr(out, "--eval-tokens has no effect beyond the 40 tokens") && !strstr(out, "changed     --eval-tokens"));
+    out = TRAIN("--out run --resume --steps 8 --eval-tokens 20").out;
+    CHECK(strstr(out, "changed     --eval-tokens") && strstr(out, "on 20 tokens") && !strstr(out, "warning"));
+    out = TRAIN("--out run --resume --steps 9 --eval-tokens 0 --val-data \"$TEST_TEXT\"").out; // the remedy
+    CHECK(!strstr(out, "no effect") && !strstr(out, "on 40 tokens"));
+}
+
+TEST(resume_with_no_step_left_says_why) {
+    TRAIN(TINY "--save-every 2 --out run");
+    CHECK(strstr(TRAIN("--out run --resume --steps 0").out, "has finished, at step 3"));
+    succeed("rm -r run/step-000003");
+    const char *out = TRAIN("--out run --resume --steps 0").out;
+    CHECK(strstr(out, "is at step 2 of 3") && !strstr(out, "has finished"));
+    TRAIN("--out run --resume");
+    CHECK(exists("run/step-000003"));
+}
+
+TEST(resume_prints_a_jump_of_the_learning_rate) {
+    TRAIN(TINY "--steps 10 --lr 0.01 --save-every 5 --out run");
+    succeed("cp -RP run early; rm -r early/step-000010");
+    CHECK(strstr(TRAIN("--out run --resume --steps 20").out, "from 1.00e-03 at step 10 to 1.00e-02 at step 11"));
+    CHECK(number(records("run", "loss").at[9], "lr") == 0.001 && number(records("run", "loss").at[10], "lr") == 0.01);
+    CHECK(!strstr(TRAIN("--out early --resume --steps 20").out, "learning rate")); // it had not begun to decay
+}
+
+TEST(starved_experts_count_as_idle) {
+    const Config c = {.layers = 1, .experts = 8, .top_k = 2};
+    CHECK(idle_experts((size_t[]){33, 58391, 128, 11730, 629, 66, 48911, 112}, &c, 60000) == 5);
+    CHECK(idle_experts((size_t[]){1499, 1500, 15000, 15000, 15000, 15000, 15000, 42001}, &c, 60000) == 1);
+}
+
+TEST(prompt_that_is_cut_gets_a_warning) {
+    TRAIN(TINY "--out run");
+    const char *flags = "--init run --steps 0 --sample-tokens 1 --prompt 'twelve bytes'";
+    const char *out = TRAIN("%s", flags).out;
+    CHECK(strstr(out, "the prompt has 12 tokens, and the model sees only the last 8; for all, use --seq-len 12"));
+    CHECK(!strstr(TRAIN("%s --seq-len 12", flags).out, "warning"));
+}

@@ -69,6 +69,20 @@ TEST(notice_is_named_by_the_launchers_own_variables) {
     }
 }
 
+// SIGUSR1 would kill torchrun and leave its workers running, and SIGTERM would make srun kill its tasks.
+TEST(banner_says_how_to_stop_under_each_launcher) {
+    static const char *const cases[][2] = {
+        {"WORLD_SIZE=1 RANK=0 LOCAL_RANK=0 TORCHELASTIC_RUN_ID=a", "SIGTERM to torchrun"},
+        {"OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=0", "SIGUSR1 to mpirun"},
+        {"PMI_SIZE=1 PMI_RANK=0", "SIGUSR1 to mpiexec"},
+        {"SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0", "SIGUSR1 to srun"},
+    };
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        const char *out = succeed(text("%s %s", cases[i][0], COMMAND(TINY)).s).out;
+        CHECK(strstr(out, text("to save and stop, send %s", cases[i][1]).s));
+    }
+}
+
 // Each of torchrun's workers would tell MPI that it is the one rank that mpirun started.
 TEST(cpu_ranks_under_torchrun_are_refused) {
     Text command = text(BY_MPIRUN BY_TORCHRUN "RANK=0 LOCAL_WORLD_SIZE=4 %s", COMMAND(TINY));

@@ -279,6 +279,18 @@ TEST(nan_or_bad_token_on_one_rank) {
     }
 }
 
+// The id is in rank 0's part of step 4, then in rank 1's, and then in the validation data.
+TEST(bad_token_on_one_rank_saves_all) {
+    put_shard_with_a_bad_id("a.bin", SIZE_MAX);
+    succeed(ON(2, LONG_SHARD_RUN "--ep 2 --steps 3 --out whole"));
+    static const size_t places[] = {(3 * 4 + 1) * 400 + 5, (3 * 4 + 3) * 400 + 5, LONG_SHARD_TOKENS - 1000};
+    for (size_t i = 0; i < LENGTH(places); i++) {
+        put_shard_with_a_bad_id("a.bin", places[i]);
+        check_one_message(ON(2, LONG_SHARD_RUN "--ep 2 --eval-every 3 --out run%zu", i), "a.bin|id 99|step-000003");
+        check_same_run("whole", text("run%zu", i).s);
+    }
+}
+
 // Starts two ranks that run for ever, and returns the second one's process once a step is in the log.
 static pid_t start_endless(pid_t *launcher, const char *flags) {
     put_text("rank.sh",
@@ -308,7 +320,20 @@ TEST(signal_to_the_launcher_saves_all) {
     pid_t launcher;
     start_endless(&launcher, "");
     kill(launcher, SIGUSR1);
-    CHECK(finish_shell(launcher).status == 75 && is_folder(checkpoint_path("run", records("run", "loss").count).s));
+    const Result r = finish_shell(launcher);
+    CHECK(r.status == 75 && is_folder(checkpoint_path("run", records("run", "loss").count).s));
+    CHECK(strstr(r.out, "to save and stop, send SIGUSR1 to mpirun"));
+}
+
+// mpirun stops reading the ranks' output a second before it signals them, and short steps fill its buffer by then.
+// The delay before its kill is raised, so that a busy machine has time to save.
+TEST(ctrl_c_to_the_launcher_saves_all) {
+    CHECK(setenv("OMPI_MCA_odls_base_sigkill_timeout", "3", true) == 0);
+    pid_t launcher;
+    start_endless(&launcher, "--batch 2");
+    kill(launcher, SIGINT);
+    finish_shell(launcher);
+    CHECK(exists("run/latest") && !*find_damage("run/latest", true).s);
 }
 
 // It is killed when a save is seen to be under way.
