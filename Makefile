@@ -1,6 +1,6 @@
 # make train_moe    the trainer, with the CUDA model if there is nvcc
-# make moe_tokenize the tokenizer's program
-# make install      both, and the docs, under PREFIX; `make uninstall` removes them
+# make moe_tokenize the tokenizer's program; moe_data, which reads Parquet and the like for both, comes with either
+# make install      all three, and the docs, under PREFIX; `make uninstall` removes them
 # make dist         the source, as a tarball
 # make test         the C tests; ONLY="NAME..." picks some of them
 # make check        what to run before a commit: the format, the C tests on the CPU, and the quick Python tests
@@ -82,6 +82,11 @@ $(GENERATED)/bench_loads: $(GENERATED)/bench_loads.o
 $(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts $(GENERATED)/bench_loads: $(GENERATED)/link-command
 	$(LINK) $(filter %.o,$^) -o $@ $(LIBRARIES)
 
+$(BIN)/train_moe $(BIN)/moe_tokenize: | $(BIN)/moe_data
+$(BIN)/moe_data: moe/data/moe_data.py
+	@mkdir -p $(@D)
+	install -m 755 $< $@
+
 # Many of the C tests run the two programs, so those must be up to date too.
 $(BIN)/test_moe: | $(BIN)/train_moe $(BIN)/moe_tokenize
 
@@ -141,12 +146,12 @@ $(GENERATED)/fuzz-command: FORCE
 INSTALLED = $(call quoted,$(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX)))
 install: all
 	install -d $(INSTALLED)/bin $(INSTALLED)/share/doc/train_moe/docs
-	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(INSTALLED)/bin
+	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(BIN)/moe_data $(INSTALLED)/bin
 	install -m 644 README.md LICENSE $(INSTALLED)/share/doc/train_moe
 	install -m 644 docs/*.md docs/*.png $(INSTALLED)/share/doc/train_moe/docs
 
 uninstall:
-	rm -f $(INSTALLED)/bin/train_moe $(INSTALLED)/bin/moe_tokenize
+	rm -f $(INSTALLED)/bin/train_moe $(INSTALLED)/bin/moe_tokenize $(INSTALLED)/bin/moe_data
 	rm -rf $(INSTALLED)/share/doc/train_moe
 
 # The tarball has the files that git tracks, as they are now. It lists them in MANIFEST, so that `make dist` works in it.
@@ -201,7 +206,7 @@ gpu-report:
 DEV_SOURCES := $(wildcard $(foreach suffix,c h inc cu cuh cpp,dev/*/*.$(suffix) dev/*/*/*.$(suffix)))
 check-format:
 	@clang-format --dry-run --Werror $(SOURCES) $(CUDA_SOURCES) $(wildcard moe/cuda/*.cpp tokenizer/*.c) test_moe.c $(DEV_SOURCES)
-	ruff format --check dev
+	ruff format --check dev moe
 
 # The fuzzer includes the whole trainer, so the slow static analyzer is not run on it a second time.
 lint: check-format $(GENERATED)/own_source.inc
@@ -210,8 +215,8 @@ lint: check-format $(GENERATED)/own_source.inc
 	clang-tidy --quiet --checks='-clang-analyzer-*' dev/fuzz/fuzz.c -- $(LANGUAGE)
 	clang-tidy --quiet dev/gpusim/gpusim.c -- $(SIM_LANGUAGE) -DWITH_NCCL $(if $(CUDNN_FLAGS),-DWITH_CUDNN)
 	shellcheck .ci/run scripts/* dev/tests/test_all.sh dev/fuzz/run.sh dev/gpusim/run dev/gpusim/stubs.sh
-	ruff check dev
-	mypy --strict $(wildcard dev/bench/*.py dev/tools/*.py)
+	ruff check dev moe
+	mypy --strict $(wildcard moe/*/*.py dev/hf_to_shards.py dev/bench/*.py dev/tools/*.py)
 
 # This needs a clang-tidy that knows the toolkit. For CUDA 13 that is version 21, which still includes a header that
 # CUDA 13 has dropped, so we supply an empty one. Three checks are off: kernels compute ints from unsigned thread
@@ -226,6 +231,6 @@ lint-cuda:
 	$(if $(CUDNN_FLAGS),$(CUDA_TIDY) --quiet --checks='-clang-analyzer-*' $(wildcard dev/tests/cuda/*.cpp) -- $(CUDNN_LANGUAGE) $(TOOLKIT_INCLUDE))
 
 clean:
-	rm -rf build train_moe moe_tokenize test_moe *.dSYM train_moe-*.tar.gz
+	rm -rf build train_moe moe_tokenize moe_data test_moe *.dSYM train_moe-*.tar.gz
 
 include dev/gpusim/gpusim.mk

@@ -6,16 +6,10 @@
 // the seed. So the loader has no state, and a checkpoint needs only the number of sequences that have been consumed.
 #pragma once
 #include "moe/base/files.h"
-#include "moe/data/documents.h"
+#include "moe/data/encoding.h"
+#include "moe/data/file_map.h"
 #include "moe/data/find_files.h"
-#include "tokenizer/bpe.h"
-#include <sys/mman.h>
-
-// A memory-mapped file.
-typedef struct {
-    const char *at;
-    size_t size;
-} FileMap;
+#include "tokenizer/tokenizer.h"
 
 // The tokens of one data file.
 typedef struct {
@@ -29,9 +23,10 @@ typedef struct {
 
 typedef struct {
     DataFiles files;
-    FileTokens *parts; // one for each file
-    FileMap tokenized; // the tokens of all the texts, unless those are mapped as bytes
-    size_t tokens;     // how many there are in all
+    FileTokens *parts;  // one for each file
+    FileMap *tokenized; // the tokens of all the texts, unless those are mapped as bytes
+    size_t tokens;      // how many there are in all
+    RecordCounts records;
 } Corpus;
 
 // A range of a corpus's tokens: the training split or the validation split.
@@ -46,34 +41,17 @@ typedef struct {
 //   2. The texts get their tokens, from map_as_bytes if it can, and otherwise from write_tokenized and map_tokenized.
 //   3. corpus_line_up numbers the tokens of all files consecutively.
 
-static FileMap map_file(const File *f) {
-    FileMap map = {.size = file_size(f)};
-    if (!map.size) return map;
-    map.at = mmap(NULL, map.size, PROT_READ, MAP_PRIVATE, f->fd, 0);
-    if (map.at == MAP_FAILED)
-        die("%s: cannot map: %s; use fewer, larger files, and no `ulimit -v`", f->path.s, strerror(errno));
-    return map;
-}
-
-static FileMap map_path(const char *path) {
-    File f = open_to_read(path);
-    FileMap map = map_file(&f);
-    close(f.fd);
-    return map;
-}
-
-static void unmap(FileMap *map) {
-    if (map->at) munmap((void *)map->at, map->size);
-    *map = (FileMap){0};
-}
-
 // The corpus takes ownership of `files`.
 static Corpus corpus_of(DataFiles files) {
+    enum { QUICK_TO_HASH = 1 << 26 }; // bytes
     Corpus corpus = {.files = files, .parts = allocate(files.count, sizeof(FileTokens))};
+    corpus.tokenized = allocate(1, sizeof(FileMap));
+    const bool hashed_whole = bytes_of_files(&files, has_tokens) <= QUICK_TO_HASH;
     for (size_t i = 0; i < files.count; i++) {
         const DataFile *f = &files.at[i];
         if (f->kind != TOKENS) continue;
-        FileMap map = map_path(f->path);
+        FileMap map = map_path(f->path, f->size);
+        if (hashed_whole) hash_whole(&map);
         corpus.parts[i] = (FileTokens){.map = map, .tokens = map.at + f->offset, .width = f->width, .stored = f->count};
     }
     return corpus;
@@ -81,39 +59,41 @@ static Corpus corpus_of(DataFiles files) {
 
 enum { MAX_MAPPED_TEXTS = 1024 }; // the system limits how many maps a process may have
 
-static bool is_byte_tokenizer(const Bpe *bpe) {
+static bool is_byte_tokenizer(const Tokenizer *t) {
     Bpe *bytes = with_end_of_text(bpe_of_bytes());
-    bool same = bpe_size(bpe) == BYTE_VOCAB && bpe_digest(bpe) == bpe_digest(bytes);
+    bool same = t->size == BYTE_VOCAB && encoding_digest(t) == bpe_digest(bytes);
     bpe_free(bytes);
     return same;
 }
 
 // Returns true if a text has what may be a byte-order mark, or has a CRLF or a spelled-out end-of-text token. Its byte
 // tokens could then differ from its bytes.
-static bool needs_conversion(FileMap map) {
-    return strchr("\xEF\xFE\xFF", *map.at) || memmem(map.at, map.size, "\r\n", 2) ||
-           memmem(map.at, map.size, END_OF_TEXT_NAME, strlen(END_OF_TEXT_NAME));
+static bool needs_conversion(const char *bytes, size_t size) {
+    return strchr("\xEF\xFE\xFF", *bytes) || memmem(bytes, size, "\r\n", 2) ||
+           memmem(bytes, size, END_OF_TEXT_NAME, strlen(END_OF_TEXT_NAME));
 }
 
 // Under the byte tokenizer, a plain text file is already an array of 1-byte tokens, and can be mapped without being
 // tokenized. Returns false unless that holds for every text.
-static bool map_as_bytes(Corpus *corpus, const Bpe *bpe) {
-    if (corpus->files.texts > MAX_MAPPED_TEXTS || !is_byte_tokenizer(bpe)) return false;
+static bool map_as_bytes(Corpus *corpus, const Tokenizer *t) {
+    if (corpus->files.texts > MAX_MAPPED_TEXTS || !is_byte_tokenizer(t)) return false;
     for (size_t i = 0; i < corpus->files.count; i++) {
         const DataFile *f = &corpus->files.at[i];
-        if (f->kind == JSON_LINES) return false;
+        if (has_records(f) || f->compression) return false;
         if (f->kind == TOKENS) continue;
-        FileMap map = f->memory ? (FileMap){0} : map_path(f->path);
-        const char *bytes = f->memory ? f->memory : map.at;
-        corpus->parts[i] =
-            (FileTokens){.map = map, .tokens = bytes, .width = 1, .stored = f->size, .end_follows = true};
-        if (map.at && needs_conversion(map)) return false;
+        FileTokens *part = &corpus->parts[i];
+        *part = (FileTokens){.tokens = f->memory, .width = 1, .stored = f->size, .end_follows = true};
+        if (f->memory) continue;
+        part->map = map_path(f->path, f->size);
+        part->tokens = part->map.at;
+        if (needs_conversion(part->tokens, f->size)) return false;
+        hash_whole(&part->map);
     }
     return true;
 }
 
-// Otherwise all texts are tokenized into one file. It has a 64-bit token count for each file of the corpus, and then
-// all the tokens.
+// Otherwise all texts are tokenized into one file. It has the RecordCounts, then a 64-bit token count for each file of
+// the corpus, and then all the tokens.
 typedef struct {
     const File *file;
     size_t *counts;
@@ -128,27 +108,34 @@ static void append_tokens(void *context, size_t file, const void *tokens, size_t
     w->end += count * w->width;
 }
 
-static void write_tokenized(const File *f, const Corpus *corpus, const Bpe *bpe) {
-    size_t header = corpus->files.count * sizeof(size_t);
-    TokenizedWriter w = {.file = f, .counts = allocate(header, 1), .width = token_width(bpe), .end = header};
-    encode_files(&corpus->files, bpe, append_tokens, &w);
-    write_at(f, w.counts, header, 0);
+static void write_tokenized(const File *f, const Corpus *corpus, const Tokenizer *t) {
+    const size_t counts_size = corpus->files.count * sizeof(size_t);
+    const Text folder = folder_of(f->path.s);
+    TokenizedWriter w = {.file = f,
+                         .counts = allocate(counts_size, 1),
+                         .width = token_width(t),
+                         .end = sizeof(RecordCounts) + counts_size};
+    const RecordCounts records =
+        encode_files(&corpus->files, t, (TokenSink){.write = append_tokens, .context = &w, .folder = folder.s});
+    write_at(f, &records, sizeof records, 0);
+    write_at(f, w.counts, counts_size, sizeof records);
     free(w.counts);
 }
 
 // Returns false if the file's size disagrees with its counts.
-static bool map_tokenized(Corpus *corpus, const File *f, const Bpe *bpe) {
-    unmap(&corpus->tokenized);
-    corpus->tokenized = map_file(f);
-    const FileMap all = corpus->tokenized;
-    size_t at = corpus->files.count * sizeof(size_t);
+static bool map_tokenized(Corpus *corpus, const File *f, const Tokenizer *t) {
+    unmap(corpus->tokenized);
+    *corpus->tokenized = map_file(f);
+    const FileMap all = *corpus->tokenized;
+    size_t at = sizeof(RecordCounts) + corpus->files.count * sizeof(size_t);
+    if (at <= all.size) memcpy(&corpus->records, all.at, sizeof(RecordCounts));
     for (size_t i = 0; at <= all.size && i < corpus->files.count; i++) {
         if (corpus->files.at[i].kind == TOKENS) continue;
         size_t count;
-        memcpy(&count, all.at + i * sizeof count, sizeof count);
+        memcpy(&count, all.at + sizeof(RecordCounts) + i * sizeof count, sizeof count);
         unmap(&corpus->parts[i].map);
-        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = token_width(bpe), .stored = count};
-        at += min_size(count, all.size) * token_width(bpe); // a damaged count must not overflow
+        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = token_width(t), .stored = count};
+        at += min_size(count, all.size) * token_width(t); // a damaged count must not overflow
     }
     return at == all.size;
 }
@@ -162,7 +149,8 @@ static void corpus_line_up(Corpus *corpus) {
 
 static void corpus_close(Corpus *corpus) {
     for (size_t i = 0; i < corpus->files.count; i++) unmap(&corpus->parts[i].map);
-    unmap(&corpus->tokenized);
+    unmap(corpus->tokenized);
+    free(corpus->tokenized);
     data_files_free(&corpus->files);
     free(corpus->parts);
 }
@@ -171,8 +159,8 @@ static void corpus_close(Corpus *corpus) {
 // Reading tokens. An `index` counts tokens from the start of the corpus.
 
 // Finds by binary search the file that has a token.
-static const FileTokens *part_holding(const Corpus *corpus, size_t index) {
-    const FileTokens *part = corpus->parts;
+static FileTokens *part_holding(const Corpus *corpus, size_t index) {
+    FileTokens *part = corpus->parts;
     for (size_t n = corpus->files.count; n > 1; n -= n / 2)
         if (part[n / 2].first <= index) part += n / 2;
     return part;
@@ -186,8 +174,7 @@ static size_t token_at(const FileTokens *part, size_t index) {
 }
 
 // Copies `count` tokens, starting at the stream's token `first`. A token file does not record its tokenizer, so every
-// id is checked. Returns the index of the first that is outside the vocabulary, or SIZE_MAX if there is none. It does
-// not die itself, because it runs on many threads.
+// id is checked. Returns the index of the first that is outside the vocabulary, or SIZE_MAX if there is none.
 static size_t stream_copy(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
     assert(first + count <= stream.tokens);
     const FileTokens *part = part_holding(stream.corpus, stream.first + first);
@@ -209,10 +196,26 @@ static Text token_problem(const Corpus *corpus, size_t index, size_t vocab) {
                 corpus->files.at[part - corpus->parts].path, index - part->first, token_at(part, index), vocab);
 }
 
+// Says so if one of the files that these tokens were read from has changed since the run began, or else returns "".
+static Text change_problem(Stream stream, size_t first, size_t count) {
+    const Corpus *corpus = stream.corpus;
+    FileMap *changed = map_has_changed(corpus->tokenized) ? corpus->tokenized : NULL;
+    const FileTokens *last = part_holding(corpus, stream.first + first + count - 1);
+    for (FileTokens *part = part_holding(corpus, stream.first + first); count && part <= last; part++)
+        if (map_has_changed(&part->map)) changed = &part->map;
+    if (!changed) return (Text){""};
+    return text("%.3000s has been cut or rewritten during the run, or its disk has failed; put it back as it was",
+                changed->path);
+}
+
 // Returns what is wrong with the data, or "". It does not die, so that a run can save its weights first. Even after a
 // problem, `out` has only ids of the vocabulary, so a rank can go through the step that the other ranks are taking.
 static Text stream_read(int *out, Stream stream, size_t first, size_t count, size_t vocab) {
-    return token_problem(stream.corpus, stream_copy(out, stream, first, count, vocab), vocab);
+    guard_maps(true);
+    const Text bad_token = token_problem(stream.corpus, stream_copy(out, stream, first, count, vocab), vocab);
+    guard_maps(false);
+    const Text change = change_problem(stream, first, count);
+    return *change.s ? change : bad_token;
 }
 
 // Hashes the corpus's length and evenly spaced samples of its tokens. With this, a resumed run can tell data that has
@@ -259,22 +262,36 @@ typedef struct {
     uint64_t seed;
 } Loader;
 
-// Loads B sequences. `position` is the number of sequences that come before them, over all epochs. Returns a problem,
-// as stream_read does.
+// Returns the first token of the sequence that has `position` sequences before it, over all epochs.
+static size_t sequence_start(const Loader *loader, size_t position) {
+    const size_t sequences = stream_sequences(loader->stream, loader->T);
+    assert(sequences);
+    const size_t epoch = position / sequences, i = position % sequences;
+    const uint64_t key = random_bits(random_key(loader->seed, "data"), epoch);
+    return (loader->shuffle ? permute(i, sequences, key) : i) * loader->T;
+}
+
+// Loads the B sequences from `position` on. Returns a problem, as stream_read does.
 //   inputs, targets (B, T)
 static Text load_batch(int *inputs, int *targets, const Loader *loader, size_t position, size_t B) {
     enum { TOKENS_PER_TASK = 128 };
-    size_t T = loader->T, sequences = stream_sequences(loader->stream, T);
-    assert(sequences);
+    const size_t T = loader->T;
     size_t bad = SIZE_MAX; // the index of the first token that is outside the vocabulary
+    guard_maps(true);
 #pragma omp parallel for collapse(2) reduction(min : bad)
     for (size_t b = 0; b < B; b++)
         for (size_t t = 0; t < T; t += TOKENS_PER_TASK) {
-            size_t epoch = (position + b) / sequences, i = (position + b) % sequences;
-            if (loader->shuffle) i = permute(i, sequences, random_bits(random_key(loader->seed, "data"), epoch));
+            size_t first = sequence_start(loader, position + b) + t;
             size_t count = min_size(TOKENS_PER_TASK, T - t);
-            bad = min_size(bad, stream_copy(inputs + b * T + t, loader->stream, i * T + t, count, loader->vocab));
-            bad = min_size(bad, stream_copy(targets + b * T + t, loader->stream, i * T + t + 1, count, loader->vocab));
+            bad = min_size(bad, stream_copy(inputs + b * T + t, loader->stream, first, count, loader->vocab));
+            bad = min_size(bad, stream_copy(targets + b * T + t, loader->stream, first + 1, count, loader->vocab));
         }
-    return token_problem(loader->stream.corpus, bad, loader->vocab);
+    const Text bad_token = token_problem(loader->stream.corpus, bad, loader->vocab);
+    guard_maps(false);
+
+    for (size_t b = 0; b < B; b++) {
+        const Text change = change_problem(loader->stream, sequence_start(loader, position + b), T + 1);
+        if (*change.s) return change;
+    }
+    return bad_token;
 }

@@ -6,6 +6,7 @@
 
 #include "dev/tests/c/test_checkpoints.h"
 #include "dev/tests/c/test_command_line.h"
+#include "dev/tests/c/test_corpora.h"
 #include "dev/tests/c/test_data.h"
 #include "dev/tests/c/test_formats.h"
 #include "dev/tests/c/test_kernels.h"

@@ -25,7 +25,7 @@ model)
 fineweb)
     path=data/fineweb-edu-$2-$(basename "$3")
     [ -e "$path" ] ||
-        python3 "$(dirname "$0")/../dev/tools/hf_to_shards.py" HuggingFaceFW/fineweb-edu --name "sample-$2" --tokenizer "$3" --out "$path" >&2
+        python3 "$(dirname "$0")/../moe/data/moe_data.py" shards HuggingFaceFW/fineweb-edu --name "sample-$2" --tokenizer "$3" --out "$path" >&2
     ;;
 *) echo "Usage: $0 shakespeare | fineweb SAMPLE TOKENIZER | model NAME" >&2 && exit 2 ;;
 esac

@@ -3,7 +3,8 @@
 #include "moe/base/cgroup.h"
 #include "moe/base/flags.h"
 #include "moe/base/utf8.h"
-#include "moe/data/documents.h"
+#include "moe/data/encoding.h"
+#include "moe/data/file_warnings.h"
 #include "tokenizer/bpe_train.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -13,6 +14,7 @@ typedef struct {
     const char *command;
     size_t vocab, shard_tokens;
     const char *tokenizer, *out, *text_key;
+    bool text_key_given;
     Names paths;
 } Arguments;
 
@@ -23,7 +25,7 @@ static const Flag flags[] = {
     {"vocab",        COUNT,  AT(vocab),        NULL,        "train: tokens in all, with the 256 bytes and end-of-text", BYTE_VOCAB, MAX_TOKEN_ID},
     {"tokenizer",    PATH,   AT(tokenizer),    NULL,        "a tokenizer.json, or a folder or run that has one"},
     {"out",          PATH,   AT(out),          NULL,        "train: a file; encode: a folder; decode: a new file, else standard output"},
-    {"text-key",     STRING, AT(text_key),     "text",      "the field of a JSONL line that holds its text"},
+    {"text-key",     STRING, AT(text_key),     "text",      "the field or column of a record that holds its text"},
     {"shard-tokens", COUNT,  AT(shard_tokens), "100000000", "encode: most tokens in a shard", 1, INT32_MAX},
 };
 // clang-format on
@@ -59,6 +61,7 @@ static Arguments parse_arguments(int argc, char **argv) {
         }
         const Flag *flag = parse_flag(&a, flags, LENGTH(flags), argc, argv, &i);
         if (choice_index(allowed, flag->name) < 0) die("%s has no --%s; --help lists the flags", a.command, flag->name);
+        a.text_key_given |= equal(flag->name, "text-key");
     }
     return a;
 }
@@ -67,18 +70,26 @@ static void require(bool given, const char *flag, const Arguments *a) {
     if (!given) die("%s needs %s; --help shows how", a->command, flag);
 }
 
+static Warnings warnings(void) { return (Warnings){.to = stderr, .label = "warning: "}; }
+
 // Finds the files to read. They must all be token files, or all be text, as `tokens` says.
 static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
-    DataFiles files = {.vocab = vocab, .text_key = a->text_key};
+    DataFiles files = {.text_key = a->text_key, .text_key_given = a->text_key_given, .vocab = vocab};
     if (!a->paths.count) die("%s needs files, folders or globs to read; --help shows how", a->command);
-    for (size_t i = 0; i < a->paths.count; i++) find_data(&files, "the glob", a->paths.at[i], NULL);
+    find_data(&files, "the glob", (const char *const *)a->paths.at, a->paths.count, NULL);
     if (!files.count) die("%s is empty, or has only hidden or binary files; check the path", a->paths.at[0]);
     for (const DataFile *f = files.at; f < files.at + files.count; f++)
-        if ((f->kind == TOKENS) != tokens)
+        if (has_tokens(f) != tokens)
             die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
-                tokens ? "token files" : "text and JSONL");
-    if (files.skipped) say(stderr, "%s", skipped_text(&files).s);
-    if (files.not_utf8) say(stderr, "warning: %s", encoding_warning(&files).s);
+                tokens ? "token files" : "text and records");
+
+    size_t skipped = 0;
+    for (SkipReason r = 0; r < NUM_SKIP_REASONS; r++) skipped += r == OF_A_TOKENIZER ? 0 : files.skipped[r].count;
+    if (skipped) say(stderr, "%s", describe_files(&files).s);
+    warn_of_file_kinds(warnings(), &files);
+    if (!tokens) warn_of_held_out_splits(warnings(), &files, "a glob leaves it out");
+    if (a->text_key_given && ignores_text_key(&files))
+        fputs("warning: --text-key has no effect, since no file has records or is named .csv or .tsv\n", stderr);
     return files;
 }
 
@@ -95,11 +106,10 @@ typedef struct {
     ThreadCounts *threads;
 } Counting;
 
-static void count_document(void *context, Chunk *c, const char *s, size_t size, bool ends_document) {
+static void count_document(void *context, Chunk *c, Passage passage) {
     const Counting *job = context;
     (void)c;
-    (void)ends_document;
-    visit_pieces(job->bytes, s, size, count_piece, &job->threads[thread_index()].pieces);
+    visit_pieces(job->bytes, passage.text, passage.size, count_piece, &job->threads[thread_index()].pieces);
 }
 
 // This runs first, so that no work is wasted. Only another tokenizer is overwritten, and only if no shards or weights
@@ -133,7 +143,12 @@ static void train(const Arguments *a) {
     Bpe *bytes = with_end_of_text(bpe_of_bytes());
     bytes->whole_pieces = true; // so that chunks end only where pieces do
     Counting job = {.bytes = bytes, .threads = allocate(thread_count(), sizeof *job.threads)};
-    size_t size = read_documents(&files, bytes, "counting", (Consumer){.work = count_document, .context = &job});
+    const Consumer counter = {.work = count_document,
+                              .context = &job,
+                              .open_files = open_files_for_all_threads(),
+                              .bpe = bytes,
+                              .label = "counting"};
+    warn_of_empty_records(warnings(), &files, read_documents(&files, counter));
     Words *all = &job.threads[0].pieces;
     for (size_t t = 1; t < thread_count(); t++) {
         Words *own = &job.threads[t].pieces;
@@ -146,7 +161,8 @@ static void train(const Arguments *a) {
     show_progress("", 0, 0, start);
     Bytes file = bpe_write(bpe);
     write_file(a->out, file);
-    printf("%s: %zu tokens, from %s in %.1f s\n", a->out, bpe_size(bpe), human_bytes((double)size).s, now() - start);
+    printf("%s: %zu tokens, from %s in %.1f s\n", a->out, bpe_size(bpe), human_bytes((double)data_bytes(&files)).s,
+           now() - start);
     if (bpe_size(bpe) < vocab)
         printf("That is short of --vocab %zu, since every word of the text is a token already.\n", vocab);
     free(file.at);
@@ -219,7 +235,7 @@ static bool check_shard_folder(const Tokenizer *t) {
 static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
     require(a->out, "--out", a);
     shards.folder = a->out;
-    shards.width = token_width(t->bpe);
+    shards.width = token_width(t);
     shards.limit = a->shard_tokens;
     DataFiles files = input_files(a, false, t->size);
     bool has_tokenizer = check_shard_folder(t);
@@ -228,7 +244,8 @@ static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
     atexit(remove_hidden_shards);
 
     double start = now();
-    size_t size = encode_files(&files, t->bpe, write_tokens, NULL);
+    const RecordCounts records = encode_files(&files, t, (TokenSink){.write = write_tokens, .folder = shards.folder});
+    warn_of_empty_records(warnings(), &files, records);
     if (!shards.tokens) die("%s has no text; check the path and --text-key", a->paths.at[0]);
     if (shards.filled) finish_shard();
     if (!has_tokenizer) tokenizer_save(t, shards.folder, 0);
@@ -236,7 +253,7 @@ static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
         check_write(rename(shard_path(i, true).s, shard_path(i, false).s) == 0, shards.folder);
     sync_folder(shards.folder);
     printf("%s: %zu tokens in %zu shard%s of %zu bits, from %s in %.1f s\n", shards.folder, shards.tokens, shards.count,
-           shards.count == 1 ? "" : "s", 8 * shards.width, human_bytes((double)size).s, now() - start);
+           shards.count == 1 ? "" : "s", 8 * shards.width, human_bytes((double)data_bytes(&files)).s, now() - start);
     data_files_free(&files);
 }
 
@@ -244,6 +261,7 @@ static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
 // decode: a file or a pipe gets the exact bytes, and a terminal only what is safe for it.
 
 static void decode(const Arguments *a, const Tokenizer *t) {
+    if (!t->bpe) die("%s has %s, so only transformers can decode its ids", t->path.s, t->feature.s);
     DataFiles files = input_files(a, true, t->size);
     if (a->out && exists(a->out)) die("--out %s is there already; remove it, or choose another name", a->out);
     const char *name = a->out ? a->out : "standard output";

@@ -52,11 +52,11 @@ static inline void tokenizer_free(Tokenizer *t) {
     bpe_free(t->bpe);
 }
 
+// moe_data can encode text with any other tokenizer, if that has a token to end each document with.
 static inline void check_can_encode(const Tokenizer *t) {
-    if (!t->bpe)
-        die("%s has %s, which train_moe cannot encode text with; make token shards with dev/tools/hf_to_shards.py, "
-            "which takes any tokenizer",
-            t->path.s, t->feature.s);
+    if (t->size && !t->eos.count)
+        die("%s has no " END_OF_TEXT_NAME " token; name another as the eos_token of a tokenizer_config.json beside it",
+            t->path.s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -113,7 +113,7 @@ static void fuzz_tokenizer(Bytes input) {
     FILE *f = print_into(&printed);
     fputs(t.files[TOKENIZER_CONFIG].at, f);
     json_free(read_back(f, &printed));
-    check_can_encode(&t);
+    if (!t.bpe) die("only moe_data can encode with it");
     Encoder encoder = {t.bpe};
     Ids ids = {0};
     size_t cut = last_cut(t.bpe, whole.at, whole.size);
@@ -134,13 +134,14 @@ static Tokenizer tokenizers[2]; // bytes, and the sample's
 
 // The first byte chooses the file's name, and the tokenizer.
 static void fuzz_data(Bytes input) {
-    static const char *const names[] = {"a.txt", "a.jsonl", "a.json", "a.bin", "a.npy", "a.zip", "a.arrow", "a.lzma"};
+    static const char *const names[] = {"a.txt", "a.jsonl", "a.json", "a.bin", "a.npy", "a.zip", "a.arrow", "a.csv"};
     if (!input.size) return;
     const char *name = names[*input.at & 7];
     const Tokenizer *t = &tokenizers[*input.at >> 3 & 1];
     put(name, (Bytes){input.at + 1, input.size - 1});
-    const DataFiles files = files_of_flag(&(Options){.model.vocab = t->size, .text_key = "text"}, "--data", name, NULL);
-    DataSource source = open_source(files, "--data", t->bpe, NULL, NULL);
+    DataFiles files = {.text_key = "text", .text_key_given = true, .vocab = t->size, .tokenizer = t};
+    find_data(&files, "--data", &name, 1, NULL);
+    DataSource source = open_source(files, "--data", t, NULL, NULL);
     corpus_digest(source.corpus, t->size); // this reads every token of so small a file
     close_source(&source);
 }
@@ -212,6 +213,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     held = NULL;
     (void)for_good;
     on_die = refuse;
+    setenv("PATH", "/nonexistent", true); // decompressors and Python are not ours to fuzz, and are slow to start
     return 0;
 }
 

@@ -69,6 +69,7 @@ static int held_fclose(FILE *f) {
 
 static int held_descriptor(int fd) { return fd < 0 ? fd : (hold((Held){DESCRIPTOR, NULL, (size_t)fd}), fd); }
 static int held_open(const char *path, int flags, ...) { return held_descriptor(open(path, flags, 0666)); }
+static int held_pipe(int ends[2]) { return pipe(ends) || held_descriptor(ends[0]) < 0 || held_descriptor(ends[1]) < 0; }
 static int held_close(int fd) { return let_go((Held){DESCRIPTOR, NULL, (size_t)fd}), close(fd); }
 static void *held_mapping(void *at, size_t size) { return at == MAP_FAILED ? at : hold((Held){MAPPING, at, size}); }
 static int held_munmap(void *at, size_t size) { return let_go((Held){MAPPING, at}), munmap(at, size); }
@@ -95,6 +96,7 @@ __attribute__((noreturn)) static void unwind(void) {
 #define fclose held_fclose
 #define open held_open
 #define mkstemp(path) held_descriptor(mkstemp(path))
+#define pipe held_pipe
 #define close held_close
 #define mmap(at, size, ...) held_mapping(mmap(at, size, __VA_ARGS__), size)
 #define munmap held_munmap

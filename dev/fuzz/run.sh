@@ -39,7 +39,7 @@ printf '%s\0' --init sample --tokenizer sample --steps 0 --seq-len auto --out ru
 
 # The words that the parsers look for, and numbers at their edges.
 {
-    grep -ohE '"[A-Za-z0-9_.<>|/-]{2,32}"' "$root"/moe/{hf_config,safetensors,data_files,checkpoint,options}.h "$root"/tokenizer/*.h
+    grep -ohE '"[A-Za-z0-9_.<>|/-]{2,32}"' "$root"/moe/{checkpoint,data}/*.h "$root"/moe/run/{options,trainer_state}.h "$root"/tokenizer/*.h
     printf '"%s"\n' null true false 1024 131072 16777216 2147483648 9007199254740992 1e308 1e999 -1 '\\u0000' '\\ud800'
     sed -n 's/^ *{"\([a-z0-9-]*\)", .*AT(.*/"--\1\\x00"/p' "$root/moe/run/options.h"
 } | sort -u > words

@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / os.environ.get("PROGRAMS", ".")  # make's BIN, when the programs were not built at the top
 TRAINER = PROGRAMS / "train_moe"
 TOKENIZER = PROGRAMS / "moe_tokenize"
+MOE_DATA = PROGRAMS / "moe_data"
 SIMULATOR = ROOT / "dev/gpusim/run"
 
 # Tests train on this. A run without --data learns our own source instead, which every edit changes.

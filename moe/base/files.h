@@ -94,7 +94,7 @@ static inline Text absolute_path(const char *path) {
 
 static inline File open_to_read(const char *path) {
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    File f = {.fd = open(path, O_RDONLY | O_NONBLOCK), .path = text("%s", path)};
+    File f = {.fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), .path = text("%s", path)};
     struct stat s;
     if (f.fd < 0 || fstat(f.fd, &s)) die("%s: cannot read: %s; check the path", path, strerror(errno));
     if (!S_ISREG(s.st_mode)) die("%s: not a regular file; give a file on disk, not a folder, pipe or device", path);
@@ -186,6 +186,15 @@ static inline void check_write(bool ok, const char *path) {
 static inline File open_to_write(const char *path) {
     File f = {.fd = open(path, O_RDWR | O_CREAT, 0666), .path = text("%s", path)};
     check_write(f.fd >= 0, path);
+    return f;
+}
+
+// Returns a file that has no name, and so disappears when it is closed.
+static inline File open_temporary(const char *folder) {
+    File f = {.path = text("%s/." PROGRAM ".XXXXXX", folder)};
+    f.fd = mkstemp(f.path.s);
+    check_write(f.fd >= 0, f.path.s);
+    unlink(f.path.s);
     return f;
 }
 

@@ -146,7 +146,7 @@ static void json_parse_scalar(JsonParser *p, Json *j) {
     j->string = check_allocated(strndup(start, length), length + 1);
 }
 
-// Returns a tree even after an error, so that the caller can free all that was allocated.
+// After an error, this returns the tree as far as it got.
 static Json *json_parse_value(JsonParser *p, size_t depth) {
     Json *j = allocate(1, sizeof *j);
     if (depth > JSON_MAX_DEPTH) p->error = "it is nested over 64 deep";
@@ -167,7 +167,11 @@ static Json *json_parse_value(JsonParser *p, size_t depth) {
             if (!p->error) key = json_parse_string(p, &key_size);
             json_expect(p, ":", "a colon is missing");
         }
-        *tail = p->error ? allocate(1, sizeof *j) : json_parse_value(p, depth + 1);
+        if (p->error) {
+            free(key);
+            break;
+        }
+        *tail = json_parse_value(p, depth + 1);
         (*tail)->key = key;
     }
     return j;

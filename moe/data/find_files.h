@@ -1,165 +1,79 @@
-// Expands a file, a folder or a glob into a sorted list of data files, and decides from each file's content whether it
-// holds text, JSONL or tokens.
+// Expands a file, a folder or a glob into a sorted list of data files, and decides which of those in a folder to skip.
+// Whatever is skipped is counted, and file_warnings.h tells the user.
 #pragma once
 #include "moe/base/containers.h"
 #include "moe/base/files.h"
-#include "moe/base/utf8.h"
-#include "moe/data/text_reader.h"
-#include "moe/data/token_formats.h"
-#include "tokenizer/tokenizer.h"
+#include "moe/data/data_files.h"
+#include "moe/data/file_kinds.h"
+#include <fnmatch.h>
 #include <glob.h>
-
-typedef enum { TEXT, JSON_LINES, TOKENS } DataKind;
-
-typedef struct {
-    char *path;
-    struct stat info;
-    const void *memory; // the content, for a text that is built into the program and has no file
-    size_t size;        // in bytes
-    DataKind kind;
-    uint64_t sample_digest; // for TEXT and JSON_LINES: a hash of samples, by which the token cache notices a change
-    size_t offset, width, count; // for TOKENS: as in TokenArray
-} DataFile;
-
-// The caller sets `vocab` and `text_key`, and find_data fills in the rest.
-typedef struct {
-    DataFile *at; // the files, as a growable array
-    size_t count, room;
-    size_t texts;        // how many of them are TEXT or JSON_LINES
-    size_t skipped;      // how many paths were left out
-    size_t folder_links; // how many symbolic links to folders were followed
-    Text binary;         // the path of the largest file that was skipped for being binary, or ""
-    size_t binary_size;
-    size_t not_utf8;      // 1 + the index of the first text that seems to be in another encoding, or 0
-    size_t vocab;         // the vocabulary's size, from which the width of bare tokens is inferred
-    const char *text_key; // the field of a JSONL line that holds its text
-} DataFiles;
 
 enum { MAX_FOLDER_DEPTH = 64, MAX_FOLDER_LINKS = 20000 };
 
+static inline void count_skipped(DataFiles *files, SkipReason reason, const char *path, size_t bytes) {
+    Skipped *s = &files->skipped[reason];
+    size_t place = min_size(s->count, LENGTH(s->largest));
+    for (; place > 0 && s->largest[place - 1].bytes < bytes; place--)
+        if (place < LENGTH(s->largest)) s->largest[place] = s->largest[place - 1];
+    if (place < LENGTH(s->largest)) {
+        s->largest[place].path = text("%s", path);
+        s->largest[place].bytes = bytes;
+    }
+    s->count++;
+    s->bytes += bytes;
+}
+
+// `patterns` ends in NULL.
+static inline bool matches_any(const char *name, const char *const *patterns) {
+    while (*patterns && fnmatch(*patterns, name, FNM_CASEFOLD) != 0) patterns++;
+    return *patterns;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
-// What kind of file is it?
+// What a run writes is never data
 
-// Dies on a format that surely holds training data, but whose raw bytes would be nonsense to learn. Some need the
-// extension too: a .docx is also a zip archive, for example, and is merely skipped as binary.
-static inline void refuse_other_formats(const FileHead *head) {
-    static const struct {
-        const char *magic, *extension, *what;
-    } formats[] = {
-        {"\x1F\x8B\x08", "", "is compressed with gzip; unpack it first, with gunzip"},
-        {"\x28\xB5\x2F\xFD", "", "is compressed with zstd; unpack it first, with unzstd"},
-        {"\3757zXZ", "", "is compressed with xz; unpack it first, with unxz"},
-        {"\x04\x22\x4D\x18", "", "is compressed with lz4; unpack it first, with unlz4"},
-        {"7z\xBC\xAF\x27\x1C", "", "is a 7z archive; unpack it first, with `7z x`"},
-        {"]", ".lzma", "is compressed with lzma; unpack it first, with unlzma"},
-        {"PK\3\4", ".zip", "is a zip archive; unpack it first, with unzip"},
-        {"PK\3\4", ".npz", "is a zip archive of arrays; unpack it first, with unzip"},
-        {"PK\3\4", ".bin", "is a zip archive, as PyTorch's files are; give text or tokens"},
-        {"PAR1\x15", "", "is Parquet; turn it into token shards with dev/tools/hf_to_shards.py"},
-        {"ARROW1", ".arrow", "is Arrow; turn it into token shards with dev/tools/hf_to_shards.py"},
-        {"\xFF\xFF\xFF\xFF", ".arrow", "is Arrow; turn it into token shards with dev/tools/hf_to_shards.py"},
-        {"version https://git-lfs", "", "is a Git LFS pointer; fetch the data with `git lfs pull`"},
-    };
-    if (has_magic(head, "BZh") && head->size >= 10 && memcmp(head->bytes + 4, "1AY&SY", 6) == 0)
-        die("%s is compressed with bzip2; unpack it first, with bunzip2", head->path);
-    for (size_t i = 0; i < LENGTH(formats); i++)
-        if (has_magic(head, formats[i].magic) && has_extension(head->path, formats[i].extension))
-            die("%s %s", head->path, formats[i].what);
+// This run's folder counts even before it has any files, so that a resumed run finds the same data as the first did.
+static inline bool is_run_folder(const DataFiles *files, const char *path) {
+    if (files->out && same_place(path, files->out)) return true;
+    return exists(text("%s/log.jsonl", path).s) && exists(text("%s/settings.json", path).s);
 }
 
-// A NUL makes a file binary, unless the file has UTF-16's byte-order mark. UTF-32's mark is that and two NULs.
-static inline bool is_binary(const FileHead *head) {
-    if (head->size >= 4 && memcmp(head->bytes, "\xFF\xFE\0\0", 4) == 0) return true;
-    bool utf16 = has_magic(head, "\xFF\xFE") || has_magic(head, "\xFE\xFF");
-    return !utf16 && memchr(head->bytes, 0, head->size);
-}
-
-// A file is JSONL if its first line looks like an object. JSON that was meant as documents also counts when it is
-// broken or spread over lines, so that it is refused later and not learnt as text. That covers any .jsonl, and a .json
-// that has the text key or that the user `named`, as opposed to one that was found in a folder.
-static inline bool looks_like_json_lines(const char *path, bool named, const char *start, const char *text_key) {
-    start += strspn(start, " \t\r\n");
-    const char *key = strstr(start, text("\"%.1000s\"", text_key).s);
-    if (has_extension(path, ".jsonl") || has_extension(path, ".ndjson")) return true;
-    if (has_extension(path, ".json") && (key || named)) return true;
-
-    size_t line = strcspn(start, "\n");
-    bool opens_object = *start == '{' && start[1 + strspn(start + 1, " \t")] == '"' && memchr(start, ':', line);
-    if (!opens_object) return false;
-    const char *last = start + line - 1;
-    while (strchr(" \t\r", *last)) last--;
-    bool closes_object = *last == '}';
-    bool line_is_cut_off = !start[line];
-    bool key_is_on_line = key && key < start + line;
-    return closes_object || line_is_cut_off || key_is_on_line;
-}
-
-// A character that is cut off at the end does not count.
-static inline bool has_invalid_utf8(const char *s, size_t size) {
-    for (size_t at = 0; at < size;) {
-        uint32_t code;
-        size_t length = utf8_decode(&code, s + at, size - at);
-        if (!length) break;
-        if (is_invalid_byte(code, length)) return true;
-        at += length;
+// Whether one of the names in `path`, from byte `from` on, is that of something which a run keeps in its folder.
+static inline bool is_written_by_a_run(const DataFiles *files, const char *path, size_t from) {
+    static const char *const names[] = {"log.jsonl",      "log.jsonl.old*",
+                                        "settings.json",  "settings.json.*",
+                                        "latest",         "latest.old*",
+                                        "latest.partial", "step-[0-9][0-9][0-9][0-9][0-9][0-9]*",
+                                        "tokens",         NULL};
+    for (size_t end = from + 1; end <= strlen(path); end++) {
+        if (path[end] && path[end] != '/') continue;
+        const Text entry = text("%.*s", (int)end, path);
+        if (matches_any(name_in_folder(entry.s), names) && is_run_folder(files, folder_of(entry.s).s)) return true;
     }
     return false;
 }
 
-// Fills in the kind and digest of a file that holds no tokens, and is about to be added to `files`.
-static inline void sniff_text(DataFiles *files, DataFile *f, bool named) {
-    enum { SAMPLES = 16, SAMPLE_BYTES = 256 };
-    char start[4 * SNIFF_BYTES + 1];
-    TextReader reader = open_text(f->path, NULL, f->size);
-    size_t size = read_text(&reader, start, sizeof start - 1);
-    start[size] = 0;
-    f->sample_digest = hash_bytes(start, size);
-    for (size_t i = 1; reader.at < f->size && i <= SAMPLES; i++) {
-        char sample[SAMPLE_BYTES];
-        read_at(&reader.file, sample, SAMPLE_BYTES, (f->size - SAMPLE_BYTES) / SAMPLES * i);
-        f->sample_digest = random_bits(f->sample_digest, hash_bytes(sample, SAMPLE_BYTES));
-    }
-    close_text(&reader);
-    f->kind = looks_like_json_lines(f->path, named, start, files->text_key) ? JSON_LINES : TEXT;
-    if (!files->not_utf8 && has_invalid_utf8(start, size)) files->not_utf8 = files->count + 1;
-    files->texts++;
+static inline bool is_our_own_output(const struct stat *info) {
+    struct stat out, err;
+    return (fstat(STDOUT_FILENO, &out) == 0 && same_inode(&out, info)) ||
+           (fstat(STDERR_FILENO, &err) == 0 && same_inode(&err, info));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Walking files, folders and globs. nftw would not do: it visits a folder in the file system's order, which differs
 // between machines, and the order of the files decides the order of the tokens.
 
-// A binary file is an error if the user `named` it, and is skipped if it was found in a folder.
-static inline void add_file(DataFiles *files, const char *path, const struct stat *info, bool named) {
-    File file = open_to_read(path);
-    FileHead head = {.path = path, .file_size = file_size(&file)};
-    head.size = min_size(head.file_size, SNIFF_BYTES);
-    read_at(&file, head.bytes, head.size, 0);
-    close(file.fd);
-    refuse_other_formats(&head);
-
-    TokenArray tokens = {0};
-    bool has_tokens = parse_token_file(&tokens, &head, files->vocab);
-    if (!has_tokens && is_binary(&head)) {
-        if (named)
-            die("%s has NUL bytes, and no header of a token file; save text as UTF-8, and name bare tokens .bin", path);
-        if (head.file_size > files->binary_size) {
-            files->binary = text("%s", path);
-            files->binary_size = head.file_size;
-        }
-        files->skipped++;
-        return;
-    }
-    DataFile f = {.path = copy_string(path),
-                  .info = *info,
-                  .size = head.file_size,
-                  .kind = TOKENS,
-                  .offset = tokens.offset,
-                  .width = tokens.width,
-                  .count = tokens.count};
-    if (!has_tokens) sniff_text(files, &f, named);
-    PUSH(*files, f);
-}
+typedef struct Walk Walk;
+struct Walk {
+    // Is called for each path that is not a folder. `named` says that the user gave this very path.
+    void (*visit)(Walk *walk, const char *path, const struct stat *info, bool named);
+    void *context;
+    DataFiles *files;    // takes the counts of what is skipped
+    const char *filter;  // the part of a glob from its ** on, or ""
+    size_t root_length;  // of the path in which the filter's ** starts
+    size_t matches;      // how many paths have passed the filter
+    size_t folder_links; // how many symbolic links to folders were followed
+};
 
 // The chain of folders that the walk is inside, by which it notices a symbolic link back into one of them.
 typedef struct Ancestor {
@@ -167,80 +81,257 @@ typedef struct Ancestor {
     const struct Ancestor *parent;
 } Ancestor;
 
-static inline bool is_run_folder(const char *path) {
-    return exists(text("%s/log.jsonl", path).s) && exists(text("%s/settings.json", path).s);
+static inline Text first_name(const char *path) { return text("%.*s", (int)strcspn(path, "/"), path); }
+
+static inline const char *after_first_name(const char *path) {
+    path += strcspn(path, "/");
+    return path + strspn(path, "/");
 }
 
-// `parent` is NULL for a path that the user named, directly or through a glob.
-static inline void add_path(DataFiles *files, const char *path, const DataFiles *except, const Ancestor *parent) {
-    const bool named = !parent;
-    struct stat info;
-    bool found = stat(path, &info) == 0;
-    if (!found && (named || errno != ENOENT)) die("%s: cannot read: %s; check the path", path, strerror(errno));
-    // A dangling link is not data. Nor is the output of a run, which could even be this run.
-    if (!found || (!named && is_run_folder(path))) {
-        files->skipped++;
-        return;
+// In the pattern, ** stands for any number of folders. Everything in a folder that matches does so too.
+static inline bool path_matches(const char *pattern, const char *path) {
+    if (!*pattern || !*path) return !*pattern;
+    if (equal(first_name(pattern).s, "**"))
+        return path_matches(after_first_name(pattern), path) || path_matches(pattern, after_first_name(path));
+    return fnmatch(first_name(pattern).s, first_name(path).s, 0) == 0 &&
+           path_matches(after_first_name(pattern), after_first_name(path));
+}
+
+static inline void walk_folder(Walk *walk, const char *path, const struct stat *info, const Ancestor *parent);
+
+static inline void walk_entry(Walk *walk, const char *path, const Ancestor *folder) {
+    const char *name = name_in_folder(path);
+    const bool wanted = !*walk->filter || path_matches(walk->filter, path + walk->root_length + 1);
+    struct stat info = {0};
+    if (*name != '.' && stat(path, &info) && errno != ENOENT && wanted)
+        die("%s: cannot read: %s; check the path", path, strerror(errno));
+    const bool of_a_run = is_written_by_a_run(walk->files, path, (size_t)(name - path)) ||
+                          (S_ISDIR(info.st_mode) && is_run_folder(walk->files, path));
+    walk->matches += wanted;
+    if (*name == '.' || of_a_run) {
+        if (wanted) count_skipped(walk->files, of_a_run ? OF_A_RUN : HIDDEN, path, 0);
+    } else if (S_ISDIR(info.st_mode)) {
+        walk_folder(walk, path, &info, folder);
+    } else if (wanted) {
+        walk->visit(walk, path, &info, false);
     }
+}
+
+static inline void walk_folder(Walk *walk, const char *path, const struct stat *info, const Ancestor *parent) {
     size_t depth = 0;
     for (const Ancestor *a = parent; a; a = a->parent) {
-        if (same_inode(a->info, &info)) return;
+        if (same_inode(a->info, info)) return;
         depth++;
     }
     if (depth > MAX_FOLDER_DEPTH) die("%s is over %d folders deep; move it up", path, MAX_FOLDER_DEPTH);
-    for (size_t i = 0; except && i < except->count; i++)
-        if (same_inode(&except->at[i].info, &info)) return;
-
-    if (!S_ISDIR(info.st_mode)) {
-        // Empty files are skipped, and so are pipes and devices in a folder. add_file refuses one that was named.
-        bool skip = S_ISREG(info.st_mode) ? info.st_size == 0 : !named;
-        if (skip) files->skipped++;
-        else add_file(files, path, &info, named);
-        return;
-    }
-    files->folder_links += is_link(path);
-    if (files->folder_links > MAX_FOLDER_LINKS) // even without a cycle, a few links can multiply into billions of paths
+    walk->folder_links += is_link(path);
+    if (walk->folder_links > MAX_FOLDER_LINKS) // even without a cycle, a few links can multiply into billions of paths
         die("the data leads through over %d links to folders, such as %s; remove some", MAX_FOLDER_LINKS, path);
-    const Ancestor folder = {.info = &info, .parent = parent};
-    Names names = list_folder(path);
-    for (size_t i = 0; i < names.count; i++) {
-        if (names.at[i][0] == '.') files->skipped++;
-        else if (!is_tokenizer_file(names.at[i])) add_path(files, text("%s/%s", path, names.at[i]).s, except, &folder);
-    }
+    const Ancestor folder = {.info = info, .parent = parent};
+    const Names names = list_folder(path);
+    for (size_t i = 0; i < names.count; i++)
+        walk_entry(walk, text("%s%s%s", path, ends_with(path, "/") ? "" : "/", names.at[i]).s, &folder);
     names_free(names);
 }
 
-// Adds the files that `pattern` stands for, leaving out those in `except`, which may be NULL. `flag` is for messages.
-static inline void find_data(DataFiles *files, const char *flag, const char *pattern, const DataFiles *except) {
+// For a path that the user has given, or that glob(3) has found.
+static inline void walk_path(Walk *walk, const char *path, bool named) {
+    struct stat info;
+    if (stat(path, &info)) die("%s: cannot read: %s; check the path", path, strerror(errno));
+    walk->root_length = strlen(path) - ends_with(path, "/");
+    if (S_ISDIR(info.st_mode)) walk_folder(walk, path, &info, NULL);
+    else if (!*walk->filter) walk->visit(walk, path, &info, named);
+    walk->matches += !*walk->filter;
+}
+
+// Returns where a glob's first ** starts, or else its end.
+static inline const char *find_double_star(const char *pattern) {
+    while (*pattern && !equal(first_name(pattern).s, "**")) pattern = after_first_name(pattern);
+    return pattern;
+}
+
+// Visits all that a file's name, a folder's name or a glob stands for. glob(3) knows no **, so it expands only what
+// comes before that, and the rest filters the paths in those folders.
+static inline void walk_pattern(Walk *walk, const char *pattern) {
+    walk->filter = "";
     if (!is_glob(pattern)) {
-        add_path(files, pattern, except, NULL);
+        walk_path(walk, pattern, true);
         return;
     }
+    walk->filter = find_double_star(pattern);
+    const Text roots = walk->filter == pattern ? text(".") : text("%.*s", (int)(walk->filter - pattern), pattern);
     glob_t found;
-    if (glob(pattern, GLOB_NOSORT, NULL, &found)) die("%s %s matches no file; check the pattern", flag, pattern);
+    if (glob(roots.s, GLOB_NOSORT, NULL, &found)) return;
     qsort(found.gl_pathv, found.gl_pathc, sizeof *found.gl_pathv, by_name);
-    for (size_t i = 0; i < found.gl_pathc; i++)
-        if (!is_tokenizer_file(name_in_folder(found.gl_pathv[i]))) add_path(files, found.gl_pathv[i], except, NULL);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        const char *path = found.gl_pathv[i];
+        if (is_written_by_a_run(walk->files, path, strcspn(roots.s, "*?[")))
+            count_skipped(walk->files, OF_A_RUN, path, 0);
+        else walk_path(walk, path, false);
+    }
     globfree(&found);
 }
 
-static inline void data_files_free(DataFiles *files) {
-    for (size_t i = 0; i < files->count; i++) free(files->at[i].path);
-    free(files->at);
+// ---------------------------------------------------------------------------------------------------------------------
+// Skipping one file
+
+// A file's identity, whatever path leads to it, as a key of Words.
+#define INODE_KEY(info) \
+    (const char *)(uint64_t[]){(uint64_t)(info)->st_dev, (uint64_t)(info)->st_ino}, 2 * sizeof(uint64_t)
+
+// The visitor of find_data. Its context is the set of the inodes to leave out.
+static inline void add_file(Walk *walk, const char *path, const struct stat *info, bool named) {
+    DataFiles *files = walk->files;
+    if (find_word(walk->context, INODE_KEY(info))) return;
+
+    // Dangling links, pipes and devices count as empty. identify_file refuses one that was named.
+    if (S_ISREG(info->st_mode) ? info->st_size == 0 : !named) count_skipped(files, EMPTY, path, 0);
+    else if (!named && is_tokenizer_file(name_in_folder(path))) count_skipped(files, OF_A_TOKENIZER, path, 0);
+    else if (!named && is_our_own_output(info)) count_skipped(files, OF_A_RUN, path, 0);
+    else {
+        DataFile f = {.path = copy_string(path), .info = *info, .named = named};
+        const bool is_known = identify_file(&f, files);
+        if (named && !is_known)
+            die("%s has NUL bytes, and no header of a token file; save text as UTF-8, and name bare tokens .bin", path);
+        if (named && f.problem) die("%s: %s", path, f.problem);
+        if (is_known) PUSH(*files, f);
+        else count_skipped(files, BINARY, path, f.size);
+        if (!is_known) free(f.path);
+    }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// What to tell the user
+// Skipping files because of the others that they are with
 
-static inline Text skipped_text(const DataFiles *files) {
-    return text("skipped %zu that are hidden, empty, binary or runs%s%.1000s", files->skipped,
-                files->binary_size ? ", of which the largest binary is " : "", files->binary.s);
+// Removes the files for which `skips` is true.
+static inline void skip_files(DataFiles *files, SkipReason reason, bool (*skips)(const DataFile *)) {
+    size_t kept = 0;
+    for (DataFile *f = files->at; f < files->at + files->count; f++) {
+        if (!skips(f)) {
+            files->at[kept++] = *f;
+            continue;
+        }
+        count_skipped(files, reason, f->path, f->size);
+        free(f->path);
+        free(f->problem);
+    }
+    files->count = kept;
 }
 
-// Returns "" if every text starts as valid UTF-8.
-static inline Text encoding_warning(const DataFiles *files) {
-    if (!files->not_utf8) return text("%s", "");
-    return text(
-        "%s is not all UTF-8, and its bytes are taken as they are; if it is Latin-1 or the like, convert it with iconv",
-        files->at[files->not_utf8 - 1].path);
+static inline size_t bytes_of_files(const DataFiles *files, bool (*counts)(const DataFile *)) {
+    size_t bytes = 0;
+    for (const DataFile *f = files->at; f < files->at + files->count; f++) bytes += counts(f) ? f->size : 0;
+    return bytes;
+}
+
+static inline bool has_problem(const DataFile *f) { return f->problem; }
+static inline bool has_tokens(const DataFile *f) { return f->kind == TOKENS; }
+static inline bool is_data_set_part(const DataFile *f) { return f->kind != TEXT && !f->problem; }
+
+// A README, a licence, or a file in which the datasets library describes a data set.
+static inline bool is_metadata(const DataFile *f) {
+    static const char *const names[] = {"readme",
+                                        "readme.*",
+                                        "licen[cs]e",
+                                        "licen[cs]e[.-]*",
+                                        "citation.cff",
+                                        "dataset_info*.json",
+                                        "dataset_dict.json",
+                                        "state.json",
+                                        NULL};
+    return !f->named && !is_data_set_part(f) && matches_any(name_in_folder(f->path), names);
+}
+
+static inline bool is_other_text(const DataFile *f) { return f->kind == TEXT && !f->problem && !is_metadata(f); }
+
+// Whether a token file among texts is known to be meant. A name that ends in .bin is no evidence of that.
+static inline bool belongs_with_texts(const DataFile *f, const Tokenizer *ours) {
+    if (!ours) return false;
+    Tokenizer theirs = tokenizer_in(folder_of(f->path).s);
+    const bool belongs = theirs.size ? theirs.vocabulary == ours->vocabulary : f->offset > 0;
+    tokenizer_free(&theirs);
+    return belongs;
+}
+
+// Gives a problem to the few token files among texts, or the few texts among token files, that cannot go with the rest.
+// `few` is a number of bytes.
+static inline void mark_strays(DataFiles *files, size_t few) {
+    const size_t token_bytes = bytes_of_files(files, has_tokens);
+    const size_t text_bytes = data_bytes(files) - token_bytes;
+    const bool can_read_text = files->tokenizer || files->vocab == BYTE_VOCAB;
+    for (DataFile *f = files->at; f < files->at + files->count; f++) {
+        if (f->named) continue;
+        if (has_tokens(f) && f->problem && token_bytes >= min_size(few, text_bytes)) die("%s: %s", f->path, f->problem);
+        if (f->problem) continue;
+        if (has_tokens(f) && token_bytes < min_size(few, text_bytes) && !belongs_with_texts(f, files->tokenizer))
+            f->problem = copy_string("it is among texts, and is not known to hold tokens of their tokenizer");
+        if (!has_tokens(f) && text_bytes < min_size(few, token_bytes) && !can_read_text)
+            f->problem = copy_string("it is a text among token files, and there is no --tokenizer for it");
+    }
+}
+
+// Files that cannot be trained on are skipped as odd while they are under a tenth of the bytes. Beyond that, they are
+// probably what the user meant to train on.
+static inline void skip_odd_files(DataFiles *files) {
+    const size_t few = ceil_div(data_bytes(files) + files->skipped[BINARY].bytes, 10);
+    mark_strays(files, few);
+    const DataFile *largest = NULL;
+    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+        if (f->problem && (!largest || f->size > largest->size)) largest = f;
+    const size_t odd_bytes = bytes_of_files(files, has_problem);
+    if (largest && (odd_bytes >= few || odd_bytes == data_bytes(files)))
+        die("%s: %s. Such files are too large a part of the data to skip; a glob such as 'folder/**/*.txt' leaves them "
+            "out",
+            largest->path, largest->problem);
+    skip_files(files, ODD, has_problem);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// All of it
+
+// Finds the files that the patterns stand for, leaving out those in `except`, which may be NULL. `flag` is for
+// messages.
+static inline void find_data(DataFiles *files, const char *flag, const char *const *patterns, size_t count,
+                             const DataFiles *except) {
+    Words left_out = {0};
+    for (size_t i = 0; except && i < except->count; i++) add_word(&left_out, INODE_KEY(&except->at[i].info));
+    for (size_t i = 0; i < count; i++) {
+        Walk walk = {.visit = add_file, .context = &left_out, .files = files};
+        walk_pattern(&walk, patterns[i]);
+        if (!walk.matches) die("%s %s matches no file; check the pattern", flag, patterns[i]);
+    }
+    words_free(&left_out);
+
+    const bool is_data_set = bytes_of_files(files, is_data_set_part) > bytes_of_files(files, is_other_text);
+    if (is_data_set) skip_files(files, METADATA, is_metadata);
+    skip_odd_files(files);
+    for (size_t i = 0; i < files->count; i++) files->texts += !has_tokens(&files->at[i]);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The tokenizer that came with the data. It decides the vocabulary, so it is needed before find_data can be called.
+
+typedef struct {
+    Text folder; // of the first token file that has a tokenizer beside it
+    size_t token_bytes, all_bytes;
+} TokenizerSearch;
+
+static inline void look_for_tokenizer(Walk *walk, const char *path, const struct stat *info, bool named) {
+    TokenizerSearch *search = walk->context;
+    (void)named;
+    if (!is_tokenizer_file(name_in_folder(path))) search->all_bytes += (size_t)info->st_size;
+    if (!may_be_bare_tokens(path)) return;
+    search->token_bytes += (size_t)info->st_size;
+    if (!*search->folder.s && exists(text("%s/%s", folder_of(path).s, tokenizer_files[TOKENIZER_JSON]).s))
+        search->folder = folder_of(path);
+}
+
+// moe_tokenize leaves a copy of the tokenizer beside its shards. This returns that folder, or "" if there is none, or
+// if the token files are only a few strays.
+static inline Text tokenizer_beside(const char *pattern, const char *out) {
+    TokenizerSearch search = {0};
+    DataFiles files = {.out = out};
+    Walk walk = {.visit = look_for_tokenizer, .context = &search, .files = &files};
+    if (is_glob(pattern) || exists(pattern)) walk_pattern(&walk, pattern);
+    return search.token_bytes >= search.all_bytes / 10 ? search.folder : (Text){""};
 }

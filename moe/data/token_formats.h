@@ -1,7 +1,7 @@
 // Recognises the three formats of files that hold token ids: llm.c's shards, NumPy arrays, and bare arrays with no
 // header. In all of them the ids are one array of little-endian integers, which the loader maps as it is.
 //
-// Each parse function returns false if the file is not of its format, and dies if the file is but is damaged.
+// Each parse function returns false if the file is not of its format, and notes a problem if it is but is damaged.
 #pragma once
 #include "moe/base/base.h"
 #include <ctype.h>
@@ -22,6 +22,7 @@ typedef struct {
     size_t offset; // of the first, in bytes
     size_t width;  // bytes in each
     size_t count;
+    Text problem; // why they cannot be read, or ""
 } TokenArray;
 
 static inline bool has_extension(const char *path, const char *extension) {
@@ -32,12 +33,14 @@ static inline bool has_magic(const FileHead *head, const char *magic) {
     return head->size >= strlen(magic) && memcmp(head->bytes, magic, strlen(magic)) == 0;
 }
 
-static inline void check_token_count(const TokenArray *tokens, const FileHead *head) {
-    size_t bytes = head->file_size - tokens->offset;
-    if (tokens->count != bytes / tokens->width || bytes % tokens->width)
-        die("%s: the header promises %zu tokens but %zu follow, to byte %zu; the file was cut short or added to, so "
-            "copy or tokenize it again",
-            head->path, tokens->count, bytes / tokens->width, head->file_size);
+static inline TokenArray counted_tokens(size_t offset, size_t width, size_t count, const FileHead *head) {
+    TokenArray tokens = {.offset = offset, .width = width, .count = count};
+    size_t bytes = head->file_size - offset;
+    if (count != bytes / width || bytes % width)
+        tokens.problem = text("the header promises %zu tokens but %zu follow, to byte %zu; the file was cut short or "
+                              "added to, so copy or tokenize it again",
+                              count, bytes / width, head->file_size);
+    return tokens;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -56,12 +59,11 @@ static inline bool parse_shard(TokenArray *tokens, const FileHead *head) {
     bool wide = header.magic == shard_magic[1][0];
     if (header.magic != shard_magic[wide][0]) return false;
     if (head->file_size < SHARD_HEADER)
-        die("%s: the file ends inside its header; copy or tokenize it again", head->path);
-    if (header.version != shard_magic[wide][1] || header.count < 0)
-        die("%s: a token shard of unknown version %d or count %d; tokenize it again", head->path, header.version,
-            header.count);
-    *tokens = (TokenArray){.offset = SHARD_HEADER, .width = wide ? 4 : 2, .count = (size_t)header.count};
-    check_token_count(tokens, head);
+        tokens->problem = text("the file ends inside its header; copy or tokenize it again");
+    else if (header.version != shard_magic[wide][1] || header.count < 0)
+        tokens->problem =
+            text("a token shard of unknown version %d or count %d; tokenize it again", header.version, header.count);
+    else *tokens = counted_tokens(SHARD_HEADER, wide ? 4 : 2, (size_t)header.count, head);
     return true;
 }
 
@@ -102,20 +104,22 @@ static inline bool parse_npy(TokenArray *tokens, const FileHead *head) {
     if (!has_magic(head, "\x93NUMPY")) return false;
     size_t start = head->size > 6 && head->bytes[6] == 1 ? 10 : 12, length = 0;
     if (head->size >= start) memcpy(&length, head->bytes + 8, start - 8);
-    if (start + length > head->size)
-        die("%s: the file ends inside its header, or that is over %d bytes; save it again", head->path, SNIFF_BYTES);
+    if (start + length > head->size) {
+        tokens->problem = text("the file ends inside its header, or that is over %d bytes; save it again", SNIFF_BYTES);
+        return true;
+    }
     Text header = text("%.*s", length ? (int)length - 1 : 0, head->bytes + start);
     const char *type = npy_value(header.s, "descr");
     const char *shape = npy_value(header.s, "shape");
-    if (!is_little_endian_integer(type) || *shape != '(')
-        die("%s is a NumPy array of type %.*s, not of little-endian integers; save it with .astype(\"<u4\")",
-            head->path, (int)strspn(type, "<>|=0123456789UVSObcfiu"), type);
     size_t long_axes = 0;
-    size_t count = npy_elements(shape, &long_axes);
-    if (long_axes > 1 && starts_with(npy_value(header.s, "fortran_order"), "True"))
-        die("%s is in Fortran order; save np.ascontiguousarray of it", head->path);
-    *tokens = (TokenArray){.offset = start + length, .width = (size_t)(type[2] - '0'), .count = count};
-    check_token_count(tokens, head);
+    size_t count = *shape == '(' ? npy_elements(shape, &long_axes) : 0;
+    if (!is_little_endian_integer(type) || *shape != '(')
+        tokens->problem =
+            text("it is a NumPy array of type %.*s, not of little-endian integers; save it with .astype(\"<u4\")",
+                 (int)min_size(strspn(type, "<>|=0123456789UVSObcfiu"), 20), type);
+    else if (long_axes > 1 && starts_with(npy_value(header.s, "fortran_order"), "True"))
+        tokens->problem = text("it is in Fortran order; save np.ascontiguousarray of it");
+    else *tokens = counted_tokens(start + length, (size_t)(type[2] - '0'), count, head);
     return true;
 }
 
@@ -126,12 +130,11 @@ static inline bool may_be_bare_tokens(const char *path) {
     return has_extension(path, ".bin") || has_extension(path, ".npy");
 }
 
-static inline bool is_ascii_text(const FileHead *head) {
-    for (size_t i = 0; i < head->size; i++) {
-        unsigned char c = (unsigned char)head->bytes[i];
-        if (!isprint(c) && c != '\t' && c != '\r' && c != '\n') return false;
-    }
-    return true;
+// The commonest ids of every tokenizer are small, so an array of them is full of bytes that no text has.
+static inline bool has_control_bytes(const FileHead *head) {
+    for (size_t i = 0; i < head->size; i++)
+        if ((unsigned char)head->bytes[i] < ' ' && !isspace(head->bytes[i])) return true;
+    return false;
 }
 
 // Returns the widest of 8, 4 and 2 bytes at which the head's ids are plausible. Two narrow ids that are read as one
@@ -151,12 +154,13 @@ static inline size_t infer_token_width(const FileHead *head, size_t vocab) {
 }
 
 static inline bool parse_bare_tokens(TokenArray *tokens, const FileHead *head, size_t vocab) {
-    if (!may_be_bare_tokens(head->path) || (head->size >= 64 && is_ascii_text(head))) return false;
+    if (!may_be_bare_tokens(head->path) || (head->size >= 64 && !has_control_bytes(head))) return false;
     size_t width = infer_token_width(head, vocab);
-    if (head->file_size % width)
-        die("%s has no header, and its %zu bytes are not whole %zu-bit tokens; copy or tokenize it again", head->path,
-            head->file_size, 8 * width);
     *tokens = (TokenArray){.width = width, .count = head->file_size / width};
+    if (head->file_size % width)
+        tokens->problem =
+            text("it has no header, and its %zu bytes are not whole %zu-bit tokens; copy or tokenize it again",
+                 head->file_size, 8 * width);
     return true;
 }
 

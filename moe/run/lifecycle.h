@@ -58,6 +58,7 @@ static void open_output(Run *run) {
     rewind_output(output, run->saved.has_checkpoint, run->progress.step);
     claim_token_caches(output, run->data.train_source.cache.s, run->data.validation_source.cache.s);
     keep_own_source(&run->options, &run->data);
+    if (!run->options.no_save) write_file_list(output->path.s, &run->data.train_source.corpus->files);
     run->progress.run_id = fresh_bits() >> 12; // 52 bits, which a JSON number holds exactly
     save_settings(output, trainer_state(run), run->saved.has_checkpoint ? &run->saved.progress : NULL);
     if (run->options.keep) output->checkpoints = own_checkpoints(output->path.s, output->settings);

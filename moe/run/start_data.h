@@ -1,6 +1,8 @@
 // The stage of starting that finds the data, turns it into tokens, and splits off the validation data.
 #pragma once
 #include "dataloader.h"
+#include "moe/data/file_warnings.h"
+#include "moe/run/changed_data.h"
 #include "moe/run/start_model.h"
 #include "moe/run/token_cache.h"
 
@@ -15,6 +17,7 @@ typedef struct {
     Loader loader;
     Stream validation;
     DataIdentity identity;
+    bool read_anew;      // an earlier release, which saved this run, made other tokens of the same files
     Tokenizer tokenizer; // the model's, which still owns it, unless the next field is true
     bool made_tokenizer; // the model had none, so text is read as bytes
     Bytes kept_source;   // for a resumed run on our own source, that text as it was when the run began
@@ -45,18 +48,23 @@ static DataFiles own_source_files(const Options *o, Bytes kept) {
 }
 
 // `pattern` may be NULL, for no files.
-static DataFiles files_of_flag(const Options *o, const char *flag, const char *pattern, const DataFiles *except) {
-    DataFiles files = {.vocab = o->model.vocab, .text_key = o->text_key};
-    if (pattern) find_data(&files, flag, pattern, except);
+static DataFiles files_of_flag(const Options *o, const Tokenizer *t, const char *flag, const char *pattern,
+                               const DataFiles *except) {
+    DataFiles files = {.text_key = o->text_key,
+                       .text_key_given = was_typed(o, &o->text_key),
+                       .vocab = o->model.vocab,
+                       .tokenizer = has_tokenizer(t) ? t : NULL,
+                       .out = o->out};
+    if (pattern) find_data(&files, flag, &pattern, 1, except);
     return files;
 }
 
 // Validation files are left out of the training data. But the same path for both is taken to be meant, since someone
 // may want the loss on the training data.
-static DataFiles training_files(const Options *o, const DataFiles *validation) {
+static DataFiles training_files(const Options *o, const Tokenizer *t, const DataFiles *validation) {
     const bool same = o->data && o->val_data &&
                       (same_place(o->data, o->val_data) || equal(saved_path(o->data).s, saved_path(o->val_data).s));
-    return files_of_flag(o, "--data", o->data, same ? NULL : validation);
+    return files_of_flag(o, t, "--data", o->data, same ? NULL : validation);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -71,9 +79,9 @@ static bool needs_byte_tokenizer(const Options *o, const ChosenModel *model, con
     const bool has_text = train->texts || validation->texts;
     const bool has_tokens = train->texts < train->count || validation->texts < validation->count;
     if (has_tokenizer(t) && has_text) check_can_encode(t);
-    if (!same_as_rank_0(t->bpe ? bpe_digest(t->bpe) : t->vocabulary))
+    if (!same_as_rank_0(encoding_digest(t)))
         die("the tokenizer is not the same here as on rank 0; give every rank the same files");
-    if (has_text && has_tokens && (!t->bpe || is_byte_tokenizer(t->bpe)) && vocab != BYTE_VOCAB)
+    if (has_text && has_tokens && (!has_tokenizer(t) || is_byte_tokenizer(t)) && vocab != BYTE_VOCAB)
         die("--data and --val-data mix token files with text, which is read as bytes; give only one kind, or the "
             "--tokenizer that made the tokens");
     if (has_tokenizer(t)) return false;
@@ -105,15 +113,15 @@ static void check_tokenizers_beside(const DataFiles *files, const Tokenizer *our
 // From files to tokens
 
 // Takes ownership of the files. `output` is NULL in a run that writes nothing.
-static DataSource open_source(DataFiles files, const char *flag, const Bpe *bpe, Output *output,
+static DataSource open_source(DataFiles files, const char *flag, const Tokenizer *t, Output *output,
                               const RankInfo *rank_0) {
     DataSource source = {.corpus = allocate(1, sizeof(Corpus))};
     *source.corpus = corpus_of(files);
-    if (on_any_rank(files.texts && !map_as_bytes(source.corpus, bpe))) {
+    if (on_any_rank(files.texts && !map_as_bytes(source.corpus, t))) {
         if (!same_as_rank_0(texts_digest(&files, false)))
             die("%s is not the same here as on rank 0; give every rank the same files", flag);
-        if (output) source.cache = tokenize_through_cache(source.corpus, bpe, output, rank_0);
-        else tokenize_without_cache(source.corpus, bpe);
+        if (output) source.cache = tokenize_through_cache(source.corpus, t, output, rank_0);
+        else tokenize_without_cache(source.corpus, t);
     }
     corpus_line_up(source.corpus);
     return source;
@@ -125,28 +133,23 @@ static void close_source(DataSource *source) {
 }
 
 static void check_not_empty(const DataSource *source, const char *flag, const char *pattern, const char *also) {
-    if (pattern && !source->corpus->tokens)
-        die("%s %s is empty, or has only hidden or binary files%s; give text, JSONL or token files", flag, pattern,
-            also);
+    if (!pattern || source->corpus->tokens) return;
+    const Text found = describe_files(&source->corpus->files);
+    die("%s %s is empty%s%s; give text, records or token files", flag, pattern, also,
+        *found.s ? text(" (%s)", found.s).s : "");
 }
 
 // An evaluation of N tokens reads N + 1, since the first is only an input.
 static size_t most_validation_tokens(const Options *o) { return o->eval_tokens ? o->eval_tokens + 1 : SIZE_MAX; }
 
-// Without --val-data, the end of the data is held out, whether or not it is ever evaluated. A run that has taken a step
-// must have the same data as before, and keeps its split.
-static DataIdentity identify_data(const Options *o, const SavedRun *saved, const Corpus *corpus) {
+// Without --val-data, the end of the data is held out, whether or not it is ever evaluated.
+static DataIdentity identify_data(const Options *o, const Corpus *corpus) {
     const size_t tokens = corpus->tokens;
     const size_t held_out = o->val_data ? 0 : min_size(ceil_div(tokens, 10), most_validation_tokens(o));
-    const DataIdentity now = {
-        .tokens = tokens, .digest = corpus_digest(corpus, o->model.vocab), .train_tokens = tokens - held_out};
-    if (!saved->progress.step) return now;
-    if (now.tokens != saved->data.tokens || now.digest != saved->data.digest)
-        die("--data %s (%zu tokens) is not what %s was trained on (%zu tokens%s); give that data, or train on this "
-            "with --init and another --out",
-            o->data ? o->data : "[our own source]", tokens, saved->checkpoint.s, saved->data.tokens,
-            tokens == saved->data.tokens ? ", but other ones" : "");
-    return saved->data;
+    return (DataIdentity){.tokens = tokens,
+                          .digest = corpus_digest(corpus, o->model.vocab),
+                          .train_tokens = tokens - held_out,
+                          .rules = DATA_RULES};
 }
 
 static void check_data(const Options *o, const Data *data) {
@@ -168,12 +171,12 @@ static void check_data(const Options *o, const Data *data) {
 static Data open_data(const Options *o, const ChosenModel *model, const SavedRun *saved, Output *output,
                       const RankInfo *rank_0) {
     Data data = {0};
-    const DataFiles validation_files = files_of_flag(o, "--val-data", o->val_data, NULL);
+    const DataFiles validation_files = files_of_flag(o, &model->tokenizer, "--val-data", o->val_data, NULL);
     const bool on_own_source = !o->data && o->steps;
     if (on_own_source && saved->progress.step && exists_for_rank_0(kept_source_path(o->out).s))
         data.kept_source = read_file(kept_source_path(o->out).s);
     const DataFiles files =
-        on_own_source ? own_source_files(o, data.kept_source) : training_files(o, &validation_files);
+        on_own_source ? own_source_files(o, data.kept_source) : training_files(o, &model->tokenizer, &validation_files);
 
     data.made_tokenizer = needs_byte_tokenizer(o, model, &files, &validation_files);
     data.tokenizer = data.made_tokenizer ? byte_tokenizer() : model->tokenizer;
@@ -182,13 +185,18 @@ static Data open_data(const Options *o, const ChosenModel *model, const SavedRun
 
     // The smaller one comes first, so that a fault in it shows soon.
     Output *cache = writes_output(o) ? output : NULL;
-    data.validation_source = open_source(validation_files, "--val-data", data.tokenizer.bpe, cache, rank_0);
+    data.validation_source = open_source(validation_files, "--val-data", &data.tokenizer, cache, rank_0);
     check_not_empty(&data.validation_source, "--val-data", o->val_data, "");
-    data.train_source = open_source(files, "--data", data.tokenizer.bpe, cache, rank_0);
-    check_not_empty(&data.train_source, "--data", o->data, o->val_data ? " and those of --val-data" : "");
+    data.train_source = open_source(files, "--data", &data.tokenizer, cache, rank_0);
+    check_not_empty(&data.train_source, "--data", o->data, o->val_data ? " but for the files of --val-data" : "");
 
     const Corpus *corpus = data.train_source.corpus;
-    data.identity = identify_data(o, saved, corpus);
+    data.identity = identify_data(o, corpus);
+    if (saved->progress.step) {
+        // A run that has taken a step must have the same data as before, and keeps its split.
+        data.read_anew = check_same_data(o, saved, &corpus->files, data.identity);
+        if (!data.read_anew) data.identity.train_tokens = saved->data.train_tokens;
+    }
     const size_t train_tokens = min_size(data.identity.train_tokens, corpus->tokens);
     data.loader = (Loader){.stream = {.corpus = corpus, .tokens = train_tokens},
                            .T = o->seq_len,

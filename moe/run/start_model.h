@@ -3,14 +3,13 @@
 #pragma once
 #include "moe/checkpoint/hf_config.h"
 #include "moe/checkpoint/verify.h"
-#include "moe/data/token_formats.h"
+#include "moe/data/find_files.h"
 #include "moe/model/backend.h"
 #include "moe/run/check_flags.h"
 #include "moe/run/defaults.h"
 #include "moe/run/resume.h"
 #include "moe/run/save.h"
 #include "tokenizer/tokenizer.h"
-#include <glob.h>
 
 typedef struct {
     Config config;
@@ -57,28 +56,9 @@ static Config config_of_file(const Options *o, size_t vocab) {
     return with_model_defaults(c, vocab);
 }
 
-// moe_tokenize leaves a copy of the tokenizer beside its shards. This returns the first folder under a path that has
-// one, or "".
-static Text tokenizer_beside(const char *path, size_t depth) {
-    const Text tokenizer = text("%s/%s", folder_of(path).s, tokenizer_files[TOKENIZER_JSON]);
-    if (may_be_bare_tokens(path) && exists(path) && exists(tokenizer.s)) return folder_of(path);
-
-    Text found = {""};
-    glob_t matches;
-    if (is_glob(path) && glob(path, 0, NULL, &matches) == 0) {
-        found = tokenizer_beside(matches.gl_pathv[0], depth);
-        globfree(&matches);
-    }
-    const Names names = depth && is_folder(path) ? list_folder(path) : (Names){0};
-    for (size_t i = 0; i < names.count && !*found.s; i++)
-        if (names.at[i][0] != '.') found = tokenizer_beside(text("%s/%s", path, names.at[i]).s, depth - 1);
-    names_free(names);
-    return found;
-}
-
 static ChosenModel fresh_model(const Options *o) {
     ChosenModel model = {0};
-    if (o->data && !o->tokenizer) model.tokenizer_beside_data = tokenizer_beside(o->data, 2);
+    if (o->data && !o->tokenizer) model.tokenizer_beside_data = tokenizer_beside(o->data, o->out);
     const char *tokenizer = *model.tokenizer_beside_data.s ? model.tokenizer_beside_data.s : o->tokenizer;
     if (tokenizer) model.tokenizer = tokenizer_at(tokenizer);
 

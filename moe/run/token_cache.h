@@ -8,16 +8,14 @@
 #include "moe/run/output.h"
 #include "moe/run/signals.h"
 
-// The files that this process has written, and their two folders. They are removed if the run never begins.
-static struct {
-    Names files;
-    Text folders[2];
-} unclaimed;
+// The files that this process has written, and the folders that it has made for them, innermost first. They are removed
+// if the run never begins.
+static struct { Names files, folders; } unclaimed;
 
 static void remove_unclaimed(void) {
     if (!unclaimed.files.count) return;
     for (size_t i = 0; i < unclaimed.files.count; i++) unlink(unclaimed.files.at[i]);
-    for (size_t i = 0; i < LENGTH(unclaimed.folders); i++) rmdir(unclaimed.folders[i].s);
+    for (size_t i = 0; i < unclaimed.folders.count; i++) rmdir(unclaimed.folders.at[i]);
 }
 
 // Nothing has been trained yet, so a request to stop needs no save.
@@ -31,7 +29,8 @@ static void stop_tokenizing(int number) {
 static uint64_t texts_digest(const DataFiles *files, bool with_times) {
     uint64_t digest = random_key(0, files->text_key);
     for (const DataFile *f = files->at; f < files->at + files->count; f++) {
-        digest = random_bits(digest, f->kind == TOKENS ? 0 : random_bits(f->sample_digest, 2 * f->size + f->kind));
+        digest =
+            random_bits(digest, f->kind == TOKENS ? 0 : random_bits(f->sample_digest, f->size * NUM_KINDS + f->kind));
         if (with_times && f->kind != TOKENS) digest = random_bits(digest, modified_at(&f->info));
     }
     return digest;
@@ -40,16 +39,18 @@ static uint64_t texts_digest(const DataFiles *files, bool with_times) {
 static Text tokens_folder(const Output *output) { return text("%s/tokens", output->path.s); }
 
 // Only rank 0 calls this. `own` says what its machine has.
-static void write_token_cache(const char *path, const Corpus *corpus, const Bpe *bpe, Output *output,
+static void write_token_cache(const char *path, const Corpus *corpus, const Tokenizer *t, Output *output,
                               const RankInfo *own) {
-    make_folders(output->path.s);
-    lock_output(output);
     if (!unclaimed.files.count) {
         before_leaving = remove_unclaimed;
         atexit(remove_unclaimed);
+        names_add(&unclaimed.folders, tokens_folder(output).s);
+        names_add(&unclaimed.folders, output->path.s);
+        for (Text above = folder_of(output->path.s); !exists(above.s); above = folder_of(above.s))
+            names_add(&unclaimed.folders, above.s);
     }
-    unclaimed.folders[0] = tokens_folder(output);
-    unclaimed.folders[1] = output->path;
+    make_folders(output->path.s);
+    lock_output(output);
     make_folders(tokens_folder(output).s);
     const Text partial = text("%s.%d", path, (int)getpid());
     names_add(&unclaimed.files, partial.s);
@@ -60,7 +61,7 @@ static void write_token_cache(const char *path, const Corpus *corpus, const Bpe 
     const size_t threads = thread_count();
     if (!has_variable("OMP_NUM_THREADS"))
         use_threads(max_size(threads, threads_within(own->millicpus, own->cores.count)));
-    write_tokenized(&f, corpus, bpe);
+    write_tokenized(&f, corpus, t);
     use_threads(threads);
     sync_and_close(&f);
     check_write(rename(partial.s, path) == 0, path);
@@ -68,19 +69,20 @@ static void write_token_cache(const char *path, const Corpus *corpus, const Bpe 
 
 // Gives the texts their tokens from the cache, which rank 0 writes if it is missing or damaged. Returns the file's
 // name. All ranks call this together.
-static Text tokenize_through_cache(Corpus *corpus, const Bpe *bpe, Output *output, const RankInfo *rank_0) {
+static Text tokenize_through_cache(Corpus *corpus, const Tokenizer *t, Output *output, const RankInfo *rank_0) {
     name_output(output);
     on_stop_signals(stop_tokenizing);
-    uint64_t key = random_bits(random_key(bpe_digest(bpe), VERSION), texts_digest(&corpus->files, true));
+    uint64_t key = random_bits(random_key(encoding_digest(t), VERSION), DATA_RULES);
+    key = random_bits(key, texts_digest(&corpus->files, true));
     broadcast(&key, sizeof key);
     const Text name = text("%s.cache", checksum_text(key).s);
     const Text path = text("%s/%s", tokens_folder(output).s, name.s);
     for (bool again = false;; again = true) {
-        if (world.rank == 0 && (again || !exists(path.s))) write_token_cache(path.s, corpus, bpe, output, rank_0);
+        if (world.rank == 0 && (again || !exists(path.s))) write_token_cache(path.s, corpus, t, output, rank_0);
         barrier();
         if (!appears(tokens_folder(output).s, path.s)) refuse_unshared_output(output);
         File f = open_to_read(path.s);
-        const bool whole = map_tokenized(corpus, &f, bpe);
+        const bool whole = map_tokenized(corpus, &f, t);
         close(f.fd);
         if (!on_any_rank(!whole)) break;
         if (again) die("%s does not read back as it was written; check the disk, or choose another --out", path.s);
@@ -90,20 +92,18 @@ static Text tokenize_through_cache(Corpus *corpus, const Bpe *bpe, Output *outpu
 }
 
 // A run that has no folder uses a temporary file, which is unlinked at once.
-static void tokenize_without_cache(Corpus *corpus, const Bpe *bpe) {
-    File f = {.path = text("%s/train_moe.XXXXXX", environment("TMPDIR", "/tmp"))};
-    f.fd = mkstemp(f.path.s);
-    if (f.fd < 0) die("cannot write the tokens to %s: %s; set TMPDIR to a folder with room", f.path.s, strerror(errno));
-    unlink(f.path.s);
-    write_tokenized(&f, corpus, bpe);
-    map_tokenized(corpus, &f, bpe);
+static void tokenize_without_cache(Corpus *corpus, const Tokenizer *t) {
+    const File f = open_temporary(environment("TMPDIR", "/tmp"));
+    write_tokenized(&f, corpus, t);
+    map_tokenized(corpus, &f, t);
     close(f.fd);
 }
 
 // Once the run has begun, its two caches stay. Any other is of other data, or from a process that was killed.
 static void claim_token_caches(const Output *output, const char *train, const char *validation) {
     names_free(unclaimed.files);
-    unclaimed.files = (Names){0};
+    names_free(unclaimed.folders);
+    unclaimed.files = unclaimed.folders = (Names){0};
     const Text folder = tokens_folder(output);
     const Names names = list_folder(folder.s);
     for (size_t i = 0; i < names.count; i++) {

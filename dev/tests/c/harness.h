@@ -157,12 +157,12 @@ static void put_counting_shard(const char *path, size_t first, size_t count, siz
 static Stream open_stream(const char *pattern, const Corpus *except) {
     DataFiles files = {.vocab = 70001, .text_key = "text"};
     Corpus *corpus = take(1, sizeof *corpus);
-    Bpe *bytes = with_end_of_text(bpe_of_bytes());
-    find_data(&files, "--data", pattern, except ? &except->files : NULL);
+    Tokenizer bytes = byte_tokenizer();
+    find_data(&files, "--data", &pattern, 1, except ? &except->files : NULL);
     *corpus = corpus_of(files);
-    if (!map_as_bytes(corpus, bytes)) tokenize_without_cache(corpus, bytes);
+    if (!map_as_bytes(corpus, &bytes)) tokenize_without_cache(corpus, &bytes);
     corpus_line_up(corpus);
-    bpe_free(bytes);
+    tokenizer_free(&bytes);
     return (Stream){.corpus = corpus, .first = 0, .tokens = corpus->tokens};
 }
 

@@ -25,7 +25,8 @@ TEST(folders_and_globs) {
     put_file("d/image.png", "\x89PNG\0", 5);
     check_text("d", "one$two$three$");
     check_text("d/*.[tT]*", "one$three$");
-    CHECK(open_stream("d", NULL).corpus->files.skipped == 4);
+    CHECK(equal(describe_files(&open_stream("d", NULL).corpus->files).s,
+                "3 text files; skipped 2 hidden, 1 empty, 1 binary (d/image.png)"));
     check_tokens(open_stream("d", open_stream("./d/b/x.txt", NULL).corpus), "one$three$", 10);
 }
 
@@ -108,9 +109,9 @@ TEST(json_lines) {
             "broken; "
             "echo '{\"body\": \"a' >> broken; echo '[{\"input\": \"a\"}]' > list.json");
     CHECK(strstr(TRAIN(TINY "--data big --text-key body").out, "499K tokens"));
-    REFUSED("big: line 1 has no string \"text\"|--text-key|body", TINY "--data big");
+    REFUSED("big: its first record has no string \"text\"|--text-key|body", TINY "--data big");
     REFUSED("broken: line 30002 is not valid JSON", TINY "--data broken --text-key body");
-    REFUSED("list.json: line 1|jq", TINY "--data list.json");
+    REFUSED("list.json: its first record has no string \"text\"|input", TINY "--data list.json");
 }
 
 static void put_npy(const char *path, const char *type, const char *order, const char *shape, const void *data,
@@ -242,8 +243,7 @@ TEST(bad_data) {
     succeed("mkdir empty; : > nothing.txt; head -c 1100 ids.bin > cut.bin; head -c 100 ids.bin > header.bin; cat "
             "ids.bin ids.bin > twice.bin");
     put_text("a.gz", "\x1F\x8B\x08");
-    put_text("table", "PAR1\x15\x04");
-    put_text("b", "BZh91AY&SY");
+    put_text("table.parquet", "<html>Not found</html>");
     put_text("pointer", "version https://git-lfs.github.com/spec/v1\n");
     put_file("nul", "a\0b", 3);
     put_text("odd", "\xFF\xFEx");
@@ -258,8 +258,7 @@ TEST(bad_data) {
         {"header.bin", "header.bin|header"},
         {"twice.bin", "twice.bin|promises 100"},
         {"a.gz", "a.gz|gzip"},
-        {"table", "table|Parquet|hf_to_shards"},
-        {"b", "bzip2"},
+        {"table.parquet", "table.parquet|not what its name says"},
         {"pointer", "pointer|git lfs pull"},
         {"nul", "nul|NUL"},
         {"odd", "odd|UTF-16"},

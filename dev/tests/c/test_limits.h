@@ -31,7 +31,8 @@ TEST(limits_on_json) {
     REFUSED("a.json|nested over 64", "--config a.json");
     put_repeated("a.json", "{\"a\":[", "0,0,0,0,0,0,0,0,0,0,", JSON_MAX_VALUES / 10, "0]}");
     REFUSED("a.json|4 million values", "--tokenizer a.json");
-    REFUSED("a.json|line 1|4 million values", "--data a.json");
+    succeed("ln a.json a.jsonl");
+    REFUSED("a.jsonl|line 1|4 million values", "--data a.jsonl");
     CHECK(truncate("a.json", 1L << 35) == 0);
     REFUSED("a.json|34.4 GB|100 MB", "--config a.json");
     put_repeated("a.json", "{\"a\":\"\\\"", ",,,,,,,,,,", JSON_MAX_VALUES / 10 + 1, "\"}");

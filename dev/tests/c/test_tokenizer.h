@@ -303,12 +303,13 @@ TEST(tokenizer_that_cannot_encode_still_travels) {
     for (size_t i = 0; i < LENGTH(edits); i++) {
         succeed("cp t.json other.json; rm -rf run");
         edit_file("other.json", edits[i][0], edits[i][1]);
-        REFUSED(text("%s|dev/tools/hf_to_shards.py", edits[i][2]).s, TINY "--tokenizer other.json --data a.txt");
+        Tokenizer other = tokenizer_at("other.json");
+        CHECK(!other.bpe && strstr(other.feature.s, edits[i][2]));
+        tokenizer_free(&other);
         if (i) continue;
         CHECK(strstr(TRAIN(TINY "--tokenizer other.json --data a.bin --sample-tokens 3 --out run").out,
                      "nothing is sampled"));
         CHECK(same_files("other.json", "run/latest/tokenizer.json"));
-        REFUSED("byte_fallback", "--init run --data a.txt");
     }
 }
 
@@ -325,7 +326,7 @@ TEST(shards_must_be_of_the_runs_tokenizer) {
     for (size_t i = 0; i < LENGTH(cases); i++)
         REFUSED("both/b/shard-000000.bin was made with both/b/tokenizer.json", "%s", cases[i]);
     succeed("cp a.txt both/a");
-    CHECK(strstr(TRAIN(TINY "--data both/a").out, "1 text file, 1 token file\nwarning"));
+    CHECK(strstr(TRAIN(TINY "--data both/a").out, "warning     --data has both text and tokens"));
 }
 
 TEST(tokens_that_only_the_config_adds) {
@@ -342,7 +343,6 @@ TEST(tokenizer_without_its_json_travels) {
     TRAIN(TINY "--out model");
     succeed("cd model/latest; rm -r trainer tokenizer.json; echo '{}' > vocab.json; echo '#' > merges.txt");
     put_counting_shard("a.bin", 0, 300, 257);
-    REFUSED("only a vocab.json|hf_to_shards", FIXED_TEXT "--init model/latest");
     TRAIN("--init model/latest --data a.bin --steps 1 --out run");
     CHECK(exists("run/latest/vocab.json") && exists("run/latest/merges.txt") && !exists("run/latest/tokenizer.json"));
 }

@@ -34,7 +34,11 @@ def test_installed_programs_need_no_source(origin, tmp_path):
         source = tmp_path / "dist/clone"
     run(["make", "-j2", "install", f"PREFIX={prefix}", *QUICKLY], source)
     run(["make", "install", f"DESTDIR={tmp_path}/stage", *QUICKLY], source)
-    assert files_in(tmp_path / "stage/usr/local") == files_in(prefix) > {"bin/train_moe", "bin/moe_tokenize"}
+    assert (
+        files_in(tmp_path / "stage/usr/local")
+        == files_in(prefix)
+        > {"bin/train_moe", "bin/moe_tokenize", "bin/moe_data"}
+    )
     assert "share/doc/train_moe/docs/model.md" in files_in(prefix)
     run(["make", "uninstall", f"DESTDIR={tmp_path}/stage", *QUICKLY], source)
     assert not files_in(tmp_path / "stage")
@@ -47,6 +51,9 @@ def test_installed_programs_need_no_source(origin, tmp_path):
     run([tokenizer, "train", "--vocab", 300, "--out", "t.json", TEXT], tmp_path)
     run([tokenizer, "encode", "--tokenizer", "t.json", "--out", "shards", TEXT], tmp_path)
     assert "300 ids" in run([trainer, *small.split(), "--data", "shards"], tmp_path).stdout
+    (tmp_path / "array.json").write_text('[{"text": "moe_data reads this, and is found beside the trainer."}]')
+    (tmp_path / "link").symlink_to(trainer)
+    assert "1 JSON file" in run(["./link", *small.split(), "--data", "array.json"], tmp_path).stdout
 
 
 def test_tarball_has_the_project_and_no_more(tmp_path):
@@ -61,7 +68,7 @@ def test_tarball_has_the_project_and_no_more(tmp_path):
 
 
 def test_paths_that_release_0_1_0_documented_still_work(tmp_path):
-    """These files have since moved into folders, and links stand in their old places."""
+    """These files have since moved into folders, and links or short scripts stand in their old places."""
     source = unpack(ROOT, tmp_path / "dist")
     for script in ("plot", "hf_to_shards", "make_fixtures", "compare", "roofline", "bench_tokenizer"):
         assert run([sys.executable, f"dev/{script}.py", "--help"], source).stdout.startswith(f"usage: {script}.py")

@@ -140,7 +140,7 @@ def test_smollm2_and_its_upcycling(smollm2):
 
 
 def to_shards(*words, status=0):
-    return run([sys.executable, ROOT / "dev/tools/hf_to_shards.py", *words], status=status, HF_DATASETS_OFFLINE="1")
+    return run([sys.executable, ROOT / "dev/hf_to_shards.py", *words], status=status, HF_DATASETS_OFFLINE="1")
 
 
 def test_hf_to_shards(smollm2):

@@ -1,0 +1,77 @@
+// What is known of the files of a corpus. find_files.h fills this in, and the other headers here read it.
+#pragma once
+#include "moe/base/files.h"
+#include "tokenizer/tokenizer.h"
+
+// This is raised whenever a correction makes the same files give other tokens. Release 0.1.0 counts as 0.
+enum { DATA_RULES = 1 };
+
+// The kinds from JSON_LINES to ARROW hold records, each of which has one document in a field. We read JSONL ourselves,
+// and moe_data turns the others into it.
+typedef enum { TEXT, JSON_LINES, JSON_VALUES, CSV, PARQUET, ARROW, TOKENS, NUM_KINDS } DataKind;
+
+// The names that the user sees, by which moe_data knows the kinds too.
+static const char *const kind_names[NUM_KINDS] = {"text", "JSONL", "JSON", "CSV", "Parquet", "Arrow", "token"};
+
+// A format of compression, and the system's program that undoes it.
+typedef struct {
+    const char *extension;
+    const char *command[4]; // from standard input to standard output
+    const char *remedy;     // for when the program is missing
+} Compression;
+
+typedef struct {
+    char *path;
+    struct stat info;
+    const void *memory; // the content, for a text that is built into the program and has no file
+    size_t size;        // in bytes
+    DataKind kind;
+    const Compression *compression; // or NULL
+    uint64_t sample_digest;         // a hash of samples of its bytes, by which a change is noticed
+    bool not_utf8;                  // its start seems to be in another encoding
+    size_t offset, width, count;    // for TOKENS: as in TokenArray
+    bool named;                     // the user gave this very file, and not a folder or a glob that has it
+    char *problem;                  // why it cannot be trained on, or NULL. find_data leaves no such file in the list.
+} DataFile;
+
+static inline bool has_records(const DataFile *f) { return f->kind != TEXT && f->kind != TOKENS; }
+static inline bool needs_moe_data(const DataFile *f) { return has_records(f) && f->kind != JSON_LINES; }
+static inline bool needs_program(const DataFile *f) { return f->compression || needs_moe_data(f); }
+
+// The reasons for which a path in a folder is left out.
+typedef enum { HIDDEN, EMPTY, OF_A_RUN, OF_A_TOKENIZER, BINARY, METADATA, ODD, NUM_SKIP_REASONS } SkipReason;
+
+typedef struct {
+    size_t count, bytes;
+    struct {
+        Text path;
+        size_t bytes;
+    } largest[3]; // in falling order
+} Skipped;
+
+typedef struct {
+    // The caller sets these.
+    const char *text_key;       // the field of a record that holds its text
+    bool text_key_given;        // only then is a CSV file read as a table
+    size_t vocab;               // the vocabulary's size, from which the width of bare tokens is inferred
+    const Tokenizer *tokenizer; // NULL if text is read as bytes
+    const char *out;            // the folder that this run writes to, or NULL
+
+    // find_data fills in the rest.
+    DataFile *at; // the files, as a growable array
+    size_t count, room;
+    size_t texts; // how many of them are not TOKENS
+    Skipped skipped[NUM_SKIP_REASONS];
+} DataFiles;
+
+static inline void data_files_free(DataFiles *files) {
+    for (size_t i = 0; i < files->count; i++) free(files->at[i].path);
+    free(files->at);
+}
+
+// Returns the size of all the files.
+static inline size_t data_bytes(const DataFiles *files) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < files->count; i++) bytes += files->at[i].size;
+    return bytes;
+}

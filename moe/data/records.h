@@ -1,0 +1,32 @@
+// A record is a JSON object with one document in a field. This finds that field, or says what is wrong with the record.
+#pragma once
+#include "moe/base/json.h"
+
+// Unlike json_get, this also finds a key whose value is null.
+static inline bool has_key(const Json *record, const char *key) {
+    for (const Json *j = json_first(record); j; j = j->next)
+        if (equal(j->key, key)) return true;
+    return false;
+}
+
+// A record whose text is empty or null is valid, but is not a document.
+static inline bool has_text_field(const Json *record, const char *key) {
+    const Json *value = json_get(record, key);
+    return value ? value->type == JSON_STRING : has_key(record, key);
+}
+
+static inline Text missing_text_problem(const Json *record, const char *key) {
+    Text keys = {""};
+    for (const Json *j = json_first(record); j && strlen(keys.s) < 200; j = j->next)
+        if (j->type == JSON_STRING) keys = text("%s%s%.40s", keys.s, *keys.s ? ", " : "", j->key);
+    return text("has no string \"%.100s\"; name the field that holds the text with --text-key (its strings are: %s)",
+                key, *keys.s ? keys.s : "none");
+}
+
+static inline Text invalid_record_problem(const char *line, const char *error) {
+    if (strstr(line, "}\r{"))
+        return text("has several records with a lone CR between them; `tr '\\r' '\\n'` mends that");
+    return text("is not valid JSON by itself: %s; each record must be one object. Mend or remove it, or leave the file "
+                "out with a glob such as 'folder/*.jsonl'",
+                error);
+}
