@@ -79,6 +79,8 @@ static Text shape_problem(const Config *c) {
     return (Text){""};
 }
 
+static int cause_length(Text problem) { return (int)strcspn(problem.s, ";"); }
+
 static void refuse_problem(Text problem) {
     if (*problem.s) die("%s", problem.s);
 }
@@ -100,7 +102,7 @@ static void check_fresh_family(const Options *o, const Config *c) {
 
 // No flag can change a saved model, so a problem that it has gets another remedy.
 static void refuse_saved_problem(Text problem, const char *folder, const char *remedy) {
-    if (*problem.s) die("in the model in %s, %.*s; %s", folder, (int)strcspn(problem.s, ";"), problem.s, remedy);
+    if (*problem.s) die("in the model in %s, %.*s; %s", folder, cause_length(problem), problem.s, remedy);
 }
 
 // Parsing the values again holds those from a config.json, or from a default's rule, to the ranges of their flags.

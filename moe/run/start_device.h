@@ -3,6 +3,7 @@
 #pragma once
 #include "moe/cpu/profile.h"
 #include "moe/model/cuda_api.h"
+#include "moe/run/check_flags.h"
 #include "moe/run/gpu_check.h"
 #include "moe/run/gpu_tuning.h"
 #include "moe/run/peak_speed.h"
@@ -88,12 +89,21 @@ static Card open_own_card(void) {
                                      .time_limit = time_limit()});
 }
 
+// Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
+static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
+    const Text problem = gpu_shape_problem(&o->model);
+    if (!*problem.s) return problem;
+    if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);
+    const bool dim_follows = saved_type(&o->model)->heads_make_dim;
+    return text("%s%s", problem.s, dim_follows ? ", with --dim equal to --heads x --head-dim" : "");
+}
+
 // Plans the run, tries the kernels in a child process, opens the card, and chooses the kernels. If the run cannot be on
 // the card, `why_not_gpu` says why.
 static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedRun *saved) {
     DeviceSetup s = {.device = DEVICE_CUDA, .card = ranks->card};
     const bool imagined = o->dry_run && ranks->device == DEVICE_CUDA && cuda_model() && *s.card.problem;
-    s.why_not_gpu = *s.card.problem && !imagined ? text("%s", s.card.problem) : gpu_shape_problem(&o->model);
+    s.why_not_gpu = *s.card.problem && !imagined ? text("%s", s.card.problem) : gpu_model_problem(o, saved);
     if (*s.why_not_gpu.s) return s;
     assert(cuda_model()); // in a build without CUDA, the card always has a problem
 

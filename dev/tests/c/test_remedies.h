@@ -159,6 +159,53 @@ TEST(remedies_with_saved_weights) {
     CHECK(strstr(TRAIN(SHORT_RUN "--init moe --tokenizer dense").out, "--tokenizer has no effect"));
 }
 
+TEST(remedies_for_folders_and_data) {
+    static const Remedy cases[] = {
+        {"--resume", "needs --out", "--out run"},
+        {"--out run", "add --resume", "--resume"},
+        {"--out run", "choose another folder", "--out other"},
+        {"--out run/latest --resume", "give the folder of a run", "--out run"},
+        {"--gpus 2", "--dry-run --device cpu", "--dry-run"},
+        {"--vocab 100", "a larger --vocab", "--vocab 300"},
+        {"--data ids.bin", "its size with --vocab", "--vocab 300"},
+        {"--data ids.bin", "give their --tokenizer", "--tokenizer larger"},
+        {"--data ids.bin --vocab 280", "give the --vocab", "--vocab 300"},
+        {"--data ids.bin --vocab 300 --val-data short.txt", "--tokenizer that made the tokens", "--tokenizer larger"},
+        {"--data short.txt --seq-len 64", "lower --seq-len", "--seq-len 8"},
+        {"--data short.txt --seq-len 2 --val-data one.bin --vocab 257", "--eval-every 0", "--eval-every 0"},
+        {"--data body.jsonl", "--text-key", "--text-key body"},
+    };
+    put_larger_tokenizer();
+    put_counting_shard("ids.bin", 280, 200, 300);
+    put_counting_shard("one.bin", 0, 1, 257);
+    put_text("short.txt", "Too short for a long sequence.");
+    put_text("body.jsonl", "{\"body\": \"The text is in another field.\"}\n");
+    TRAIN(TINY "--steps 1 --out moe");
+    follow_remedies(TINY SHORT_RUN, cases, LENGTH(cases));
+}
+
+// Returns why no GPU could run these flags. It needs no card, nor a build with CUDA.
+static Text gpu_message(const char *flags) {
+    const Run *run = bare_run(flags);
+    return gpu_model_problem(&run->options, &run->saved);
+}
+
+TEST(remedies_for_shapes_on_a_gpu) {
+    static const Remedy cases[] = {
+        {"--head-dim 8", "make --head-dim 32", "--head-dim 32"},
+        {"--family olmoe --dim 32", "with --dim equal to --heads x --head-dim", "--head-dim 32 --dim 64"},
+        {"--expert-dim 9", "change --expert-dim from 9 to 16", "--expert-dim 16"},
+        {"--experts 64 --top-k 64", "lower --top-k", "--top-k 8"},
+    };
+    const char *model = "--layers 1 --dim 64 --heads 2";
+    for (const Remedy *r = cases; r < cases + LENGTH(cases); r++) {
+        CHECK(strstr(gpu_message(text("%s %s", model, r->flags).s).s, r->remedy));
+        CHECK(!*gpu_message(text("%s %s", model, flags_after(*r).s).s).s);
+    }
+    TRAIN(TINY "--steps 1 --out narrow");
+    CHECK(equal(gpu_message("--init narrow").s, "heads of 8 have no GPU kernel; take another model"));
+}
+
 TEST(hub_name_gets_the_command_that_downloads_it) {
     static const char *const flags[] = {"--init", "--config", "--tokenizer"};
     for (size_t i = 0; i < LENGTH(flags); i++) {
