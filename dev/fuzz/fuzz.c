@@ -156,7 +156,7 @@ static void fuzz_state(Bytes input) {
     JsonWriter w = {.f = print_into(&printed)};
     Json *settings = json_if_whole("run", "settings.json");
     was_written_here("run/step-000004", settings);
-    write_history(&w, settings, 1, 4);
+    write_history(&w, settings, 1, 4, 2);
     json_end(&w);
     json_free(read_back(w.f, &printed));
     json_free(settings);
@@ -166,7 +166,7 @@ static void fuzz_state(Bytes input) {
     run = (Run){.typed = parse_options(4, (char *[]){"", "--out=run", "--resume", "--seq-len=7"})};
     log_open(&run.output.log, "run");
     log_rewind(&run.output.log, 4);
-    run.saved = read_checkpoint_state("run", 4);
+    run.saved = with_last_given_flags(read_checkpoint_state("run", 4), "run", stdout);
     decide_model_and_flags(&run, stdout);
     print_changes(&run.options, &run.saved.options);
     plan_and_save(&run);
