@@ -179,6 +179,10 @@ static inline void walk_pattern(Walk *walk, const char *pattern) {
 #define INODE_KEY(info) \
     (const char *)(uint64_t[]){(uint64_t)(info)->st_dev, (uint64_t)(info)->st_ino}, 2 * sizeof(uint64_t)
 
+static inline bool is_part_of_a_tokenizer(const char *path) {
+    return is_tokenizer_file(name_in_folder(path)) || equal(name_in_folder(folder_of(path).s), CHAT_TEMPLATES);
+}
+
 // The visitor of find_data. Its context is the set of the inodes to leave out.
 static inline void add_file(Walk *walk, const char *path, const struct stat *info, bool named) {
     DataFiles *files = walk->files;
@@ -186,7 +190,7 @@ static inline void add_file(Walk *walk, const char *path, const struct stat *inf
 
     // Dangling links, pipes and devices count as empty. identify_file refuses one that was named.
     if (S_ISREG(info->st_mode) ? info->st_size == 0 : !named) count_skipped(files, EMPTY, path, 0);
-    else if (!named && is_tokenizer_file(name_in_folder(path))) count_skipped(files, OF_A_TOKENIZER, path, 0);
+    else if (!named && is_part_of_a_tokenizer(path)) count_skipped(files, OF_A_TOKENIZER, path, 0);
     else if (!named && is_our_own_output(info)) count_skipped(files, OF_A_RUN, path, 0);
     else {
         DataFile f = {.path = copy_string(path), .info = *info, .named = named};
@@ -319,7 +323,7 @@ typedef struct {
 static inline void look_for_tokenizer(Walk *walk, const char *path, const struct stat *info, bool named) {
     TokenizerSearch *search = walk->context;
     (void)named;
-    if (!is_tokenizer_file(name_in_folder(path))) search->all_bytes += (size_t)info->st_size;
+    if (!is_part_of_a_tokenizer(path)) search->all_bytes += (size_t)info->st_size;
     if (!may_be_bare_tokens(path)) return;
     search->token_bytes += (size_t)info->st_size;
     if (!*search->folder.s && exists(text("%s/%s", folder_of(path).s, tokenizer_files[TOKENIZER_JSON]).s))

@@ -138,7 +138,8 @@ def csv_records(key: str) -> Iterator[str]:
         names = ", ".join(columns)
         raise ValueError(f'it has {columns.count(key)} columns named "{key}"; give --text-key one of: {names}')
 
-    rows = csv.reader(file, delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header  # then such a space is no part of a field
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for row in rows:
             if len(row) == len(columns):

@@ -165,6 +165,13 @@ def test_a_broken_record_is_named(name, content, message):
     assert message in train(f"--data {name} --text-key text", status=1).stderr
 
 
+@pytest.mark.parametrize(("content", "want"), [('id, text\n1, "a, b"\n', b"a, b"), ("id,text\n1, a b\n", b" a b")])
+def test_a_space_after_a_comma_counts_as_in_the_header(content, want):
+    Path("a.csv").write_text(content)
+    train("--data a.csv --text-key text --seq-len 1 --eval-every 0 --out run")
+    assert cached_ids("run") == [*want, 256]
+
+
 def test_a_missing_package_is_named():
     write_executable(Path("bare/python3"), f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')  # -S hides the packages
     path = f"{Path('bare').resolve()}:{os.environ['PATH']}"
