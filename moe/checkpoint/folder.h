@@ -5,6 +5,7 @@
 #pragma once
 #include "moe/base/containers.h"
 #include "moe/base/json.h"
+#include "tokenizer/tokenizer.h"
 
 #define STATE_FILE "trainer/state.json"
 #define CHECKSUM_FILE "trainer/checksums.json"
@@ -44,9 +45,9 @@ static Json *json_if_whole(const char *folder, const char *name) {
 }
 
 // A checkpoint lists its own files, and the list may be damaged. So a name from it is followed only if it is that of a
-// file directly in the checkpoint or in its trainer/.
+// file directly in the checkpoint or in one of its two folders.
 static bool is_inside_checkpoint(const char *name) {
-    name += starts_with(name, "trainer/") ? strlen("trainer/") : 0;
+    if (starts_with(name, "trainer/") || starts_with(name, CHAT_TEMPLATES "/")) name = strchr(name, '/') + 1;
     return *name && *name != '.' && !strchr(name, '/') && strlen(name) <= 200;
 }
 
@@ -164,6 +165,11 @@ static void go_back_to(const char *out, size_t step) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Removing. Only files that this run wrote are deleted, and no symbolic link is followed.
 
+static bool has_linked_folder(const char *checkpoint) {
+    return is_link(checkpoint) || is_link(text("%s/trainer", checkpoint).s) ||
+           is_link(text("%s/" CHAT_TEMPLATES, checkpoint).s);
+}
+
 // Deletes the files that are named by an array's strings, or by an object's keys.
 static void unlink_listed(const char *folder, const Json *files) {
     for (const Json *file = json_first(files); file; file = file->next) {
@@ -175,7 +181,7 @@ static void unlink_listed(const char *folder, const Json *files) {
 // Deletes step-N.removing. If the user has put a file into it, that file stays, and the folder gets its old name back.
 static void finish_removing(const char *out, size_t step) {
     Text was = checkpoint_path(out, step), folder = text("%s.removing", was.s), trainer = text("%s/trainer", folder.s);
-    if (is_link(folder.s) || is_link(trainer.s)) return;
+    if (has_linked_folder(folder.s)) return;
     Json *state = json_if_whole(folder.s, STATE_FILE), *sums = json_if_whole(folder.s, CHECKSUM_FILE);
     unlink_listed(folder.s, json_get(state, "editable"));
     unlink_listed(folder.s, sums);
@@ -183,11 +189,12 @@ static void finish_removing(const char *out, size_t step) {
     json_free(sums);
     unlink(text("%s/" CHECKSUM_FILE, folder.s).s);
     rmdir(trainer.s);
+    rmdir(text("%s/" CHAT_TEMPLATES, folder.s).s);
     if (rmdir(folder.s)) rename(folder.s, was.s);
 }
 
 static bool may_remove(const char *folder, const Json *settings) {
-    return !is_link(folder) && !is_link(text("%s/trainer", folder).s) && was_written_here(folder, settings);
+    return !has_linked_folder(folder) && was_written_here(folder, settings);
 }
 
 // Returns the steps of the checkpoints that --keep counts, oldest first. This reads the state.json of each, so a run
@@ -231,7 +238,9 @@ static void remove_unfinished(const char *out) {
     Steps partial = list_checkpoints(out, ".partial"), removing = list_checkpoints(out, ".removing");
     for (size_t i = 0; i < partial.count; i++) {
         Text folder = partial_path(out, partial.at[i]);
-        if (!is_link(folder.s)) remove_files_and_folder(text("%s/trainer", folder.s).s);
+        if (is_link(folder.s)) continue;
+        remove_files_and_folder(text("%s/trainer", folder.s).s);
+        remove_files_and_folder(text("%s/" CHAT_TEMPLATES, folder.s).s);
         remove_files_and_folder(folder.s);
     }
     for (size_t i = 0; i < removing.count; i++) finish_removing(out, removing.at[i]);

@@ -137,6 +137,10 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (state.tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
+    for (size_t i = 0; i < state.tokenizer->templates.count; i++) {
+        fputs(", ", f);
+        json_write_string(f, state.tokenizer->templates.at[i].path);
+    }
     fputc(']', f);
     write_settings((JsonWriter){.f = json_key(&w, "settings")}, state.options, state.plan);
     config_write(json_key(&w, "config"), &state.plan->config, state.tokenizer, state.options->aux_loss);

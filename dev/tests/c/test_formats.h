@@ -252,6 +252,12 @@ TEST(additional_chat_templates_travel) {
     CHECK(!strstr(TRAIN(TINY "--data shards --out run").out, "text file")); // the template is not data
     TRAIN("--out run --resume --steps 4");
     CHECK(equal(contents("run/step-000004/" CHAT_TEMPLATES "/tool_use.jinja").at, "{{ tools }}"));
+
+    // They are removed with their checkpoint, whether it is old or half-written, but never through a link.
+    succeed("cp -R run/step-000004 run/step-000009.partial; mv run/step-000003/" CHAT_TEMPLATES " mine");
+    succeed("ln -s ../../mine run/step-000003/" CHAT_TEMPLATES);
+    TRAIN("--out run --resume --steps 5 --keep 1");
+    CHECK(!exists("run/step-000004") && !exists("run/step-000009.partial") && exists("mine/tool_use.jinja"));
 }
 
 TEST(upcycling_starts_at_the_dense_loss) {
