@@ -39,7 +39,7 @@ static inline bool has_tokenizer(const Tokenizer *t) {
 static inline bool is_tokenizer_file(const char *name) {
     for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
         if (equal(name, tokenizer_files[i])) return true;
-    return equal(name, CHAT_TEMPLATES);
+    return false;
 }
 
 static inline void tokenizer_free(Tokenizer *t) {

@@ -124,10 +124,13 @@ static inline const char *find_whole_word(const char *path, const char *word) {
     return found;
 }
 
-// Such a word is common in other names too. So a text counts only if it is also there with "train" in the word's place.
-// The folders that all the files share, which take `shared` bytes of the path, say nothing.
+// Such a word is common in other names too, above all in source code. So a text counts only if it is named as a
+// corpus's texts are, and is also there with "train" in the word's place. The folders that all the files share, which
+// take `shared` bytes of the path, say nothing.
 static inline bool is_held_out_split(const DataFile *f, size_t shared) {
     static const char *const words[] = {"test", "validation", "valid", "val", "dev", "eval"};
+    static const char *const corpus_texts[] = {"*.txt", "*.raw", "*.tokens", NULL};
+    if (f->kind == TEXT && !matches_any(unpacked_path(f->path).s, corpus_texts)) return false;
     for (size_t i = 0; i < LENGTH(words); i++) {
         const char *at = find_whole_word(f->path + shared, words[i]);
         if (at && f->kind != TEXT) return true;

@@ -52,10 +52,12 @@ TEST(a_data_sets_metadata_is_skipped) {
                "2 JSONL files; skipped 2 of metadata (d/README.md|warning     d/data/test.jsonl seems to be a test");
     CHECK(!strstr(TRAIN(TINY "--data d --val-data d/data/test.jsonl").out, "warning"));
 
-    // Among texts, a README is one more text, and a name such as test says nothing.
-    succeed("rm -r d/data d/*.json && cp d/README.md d/test_notes.md");
+    // Among texts, a README is one more text, and a name such as test says nothing by itself.
+    succeed("rm -r d/data d/*.json && echo a | tee d/test.py d/train.py > d/test.txt");
     const char *out = TRAIN(TINY "--data d").out;
-    CHECK(strstr(out, "2 text files\n") && !strstr(out, "warning"));
+    CHECK(strstr(out, "4 text files\n") && !strstr(out, "warning"));
+    put_text("d/train.txt", "a");
+    check_says(TRAIN(TINY "--data d").out, "d/test.txt seems to be a test");
 }
 
 TEST(guesses_and_omissions_get_a_warning) {
