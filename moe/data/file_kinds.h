@@ -249,10 +249,8 @@ static inline bool identify_file(DataFile *f, const DataFiles *files) {
 
     bool is_known = true;
     TokenArray tokens = {0};
-    if (f->compression) {
-        identify_text(f, files);
-    } else if (f->kind != TEXT) {
-        // moe_data reads it
+    if (f->compression || f->kind != TEXT) {
+        if (f->compression) identify_text(f, files); // a table is left to moe_data
     } else if (unreadable_format(&head)) {
         cannot_read(f, unreadable_format(&head));
         // A pointer weighs as much as the file that it stands for.
