@@ -192,8 +192,8 @@ static size_t stream_copy(int *out, Stream stream, size_t first, size_t count, s
 static Text token_problem(const Corpus *corpus, size_t index, size_t vocab) {
     if (index == SIZE_MAX) return (Text){""};
     const FileTokens *part = part_holding(corpus, index);
-    return text("%.3000s: token %zu has id %zu, but the vocabulary has %zu; mend the file, or start anew with the "
-                "--vocab or model of its tokenizer",
+    return text("%.3000s: token %zu has id %zu, but the vocabulary has %zu; mend the file, or start anew and give "
+                "the --vocab or model of its tokenizer",
                 corpus->files.at[part - corpus->parts].path, index - part->first, token_at(part, index), vocab);
 }
 

@@ -78,7 +78,7 @@ static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
     if (!a->paths.count) die("%s needs files, folders or globs to read; --help shows how", a->command);
     find_data(&files, "the glob", (const char *const *)a->paths.at, a->paths.count, NULL);
     if (!files.count) die("%s is empty, or has only hidden or binary files; check the path", a->paths.at[0]);
-    for (const DataFile *f = files.at; f < files.at + files.count; f++)
+    FOR_FILES(f, &files)
         if (has_tokens(f) != tokens)
             die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
                 tokens ? "token files" : "text and records");
@@ -271,7 +271,7 @@ static void decode(const Arguments *a, const Tokenizer *t) {
     for (size_t i = 0; i < files.count; i++) total += files.at[i].count * files.at[i].width;
     Pending pending = {0};
     double start = now();
-    for (const DataFile *f = files.at; f < files.at + files.count; f++) {
+    FOR_FILES(f, &files) {
         static char block[1 << 20];
         File file = open_to_read(f->path);
         for (size_t first = 0, count; first < f->count; first += count) {

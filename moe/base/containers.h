@@ -74,6 +74,7 @@ static inline const Word *find_word(const Words *words, const char *s, size_t si
 
 // Returns the key's entry, which starts with the value 0 if it is new. The pointer is valid until another is added.
 static inline Word *add_word(Words *words, const char *s, size_t size) {
+    assert(words->at || !words->count);
     if (2 * words->count >= words->slot_count) {
         free(words->slots);
         words->slot_count = max_size(2 * words->slot_count, 64);

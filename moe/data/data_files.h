@@ -64,6 +64,9 @@ typedef struct {
     Skipped skipped[NUM_SKIP_REASONS];
 } DataFiles;
 
+// An empty list has no array, and C allows no arithmetic on NULL.
+#define FOR_FILES(f, files) for (DataFile *f = (files)->at; f && f < (files)->at + (files)->count; f++)
+
 static inline void data_files_free(DataFiles *files) {
     for (size_t i = 0; i < files->count; i++) free(files->at[i].path);
     free(files->at);

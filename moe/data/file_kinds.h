@@ -158,21 +158,24 @@ static inline void identify_json(DataFile *f, TextStart *start, const char *key)
     }
     const Text quoted_key = text("\"%.1000s\"", key);
     const bool has_text = has_text_field(first.object, key);
-    const bool is_json = is_named_jsonl(f->path) || has_extension(unpacked_path(f->path).s, ".json") ||
-                         starts_like_json_lines(skip_space(start->text), quoted_key.s) || (first.in_array && has_text);
+    const bool starts_as_json =
+        starts_like_json_lines(skip_space(start->text), quoted_key.s) || (first.in_array && has_text);
+    const bool is_json = starts_as_json || is_named_jsonl(f->path) || has_extension(unpacked_path(f->path).s, ".json");
     if (is_json) f->kind = first.object && (first.in_array || first.on_several_lines) ? JSON_VALUES : JSON_LINES;
 
     // A file whose records all lack the text, such as a log, is no corpus. A broken corpus fails when it is read.
-    const bool lacks_text = first.object && !first.error && !strstr(start->text, quoted_key.s);
-    const bool is_corpus = has_text || (is_named_as_corpus(f->path) && !lacks_text);
     const bool is_whole = first.object && !first.error;
-    if (is_json && !is_corpus && is_whole)
-        f->problem = copy_string(text("its first record %s", missing_text_problem(first.object, key).s).s);
-    else if (is_json && !is_corpus)
-        f->problem = copy_string(text("it does not start with a valid JSON record that has a string \"%.100s\"; give "
-                                      "JSONL or an array of objects, or name it .txt to learn it as text",
-                                      key)
-                                     .s);
+    const bool lacks_text = is_whole && !strstr(start->text, quoted_key.s);
+    const bool is_corpus = has_text || (is_named_as_corpus(f->path) && !lacks_text);
+    if (is_json && !is_corpus) {
+        const Text why = is_whole
+                             ? text("its first record %s", missing_text_problem(first.object, key).s)
+                             : text("it does not start with a valid JSON record that has a string \"%.100s\"; give "
+                                    "JSONL or an array of objects",
+                                    key);
+        const char *as_text = starts_as_json ? " and put a line of plain text first" : "";
+        f->problem = copy_string(text("%s. To learn it as text instead, name it .txt%s", why.s, as_text).s);
+    }
     json_free(first.object);
 }
 

@@ -19,7 +19,7 @@ static inline Text describe_files(const DataFiles *files) {
     static const char *const reasons[NUM_SKIP_REASONS] = {"hidden", "empty",       "of a run", "of a tokenizer",
                                                           "binary", "of metadata", "odd"};
     size_t counts[NUM_KINDS] = {0}, compressed = 0;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) {
         counts[f->kind]++;
         compressed += f->compression != NULL;
     }
@@ -53,7 +53,7 @@ static inline void warn_of_files(Warnings w, const DataFiles *files, bool (*appl
                                  const char *what) {
     const DataFile *first = NULL;
     size_t count = 0;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) {
         if (!applies(f)) continue;
         if (!count++) first = f;
     }
@@ -81,8 +81,8 @@ static inline void warn_of_skipped_files(Warnings w, const DataFiles *files) {
 // `gunzip -k` and the like leave both copies.
 static inline void warn_of_unpacked_copies(Warnings w, const DataFiles *files) {
     Words paths = {0};
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) add_word(&paths, f->path, strlen(f->path));
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) add_word(&paths, f->path, strlen(f->path));
+    FOR_FILES(f, files) {
         const Text copy = unpacked_path(f->path);
         if (equal(copy.s, f->path) || !find_word(&paths, copy.s, strlen(copy.s))) continue;
         say(w.to, "%sboth %s and %s are read; if they are the same, leave one out with a glob", w.label, copy.s,
@@ -92,9 +92,26 @@ static inline void warn_of_unpacked_copies(Warnings w, const DataFiles *files) {
     words_free(&paths);
 }
 
+// The Hugging Face cache has each file in blobs/, and a link to it in snapshots/. But links are also a way to repeat a
+// file on purpose, so it is read each time.
+static inline void warn_of_repeated_files(Warnings w, const DataFiles *files) {
+    Words seen = {0}; // for each inode, 1 + the index of its first file
+    for (size_t i = 0; i < files->count; i++) {
+        Word *first = add_word(&seen, INODE_KEY(&files->at[i].info));
+        if (first->value) {
+            say(w.to, "%s%s and %s are the same file, which is read each time; a narrower folder or glob reads it once",
+                w.label, files->at[first->value - 1].path, files->at[i].path);
+            break;
+        }
+        first->value = i + 1;
+    }
+    words_free(&seen);
+}
+
 static inline void warn_of_file_kinds(Warnings w, const DataFiles *files) {
     warn_of_skipped_files(w, files);
     warn_of_unpacked_copies(w, files);
+    warn_of_repeated_files(w, files);
     warn_of_files(
         w, files, is_not_utf8,
         "is not all UTF-8, and its bytes are taken as they are; if it is Latin-1 or the like, convert it with iconv");
@@ -141,7 +158,7 @@ static inline bool is_held_out_split(const DataFile *f, size_t shared) {
 
 static inline size_t shared_folder_length(const DataFiles *files) {
     size_t shared = files->count ? strlen(files->at->path) : 0;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+    FOR_FILES(f, files)
         while (shared && (files->at->path[shared - 1] != '/' || strncmp(f->path, files->at->path, shared) != 0))
             shared--;
     return shared;
@@ -151,7 +168,7 @@ static inline void warn_of_held_out_splits(Warnings w, const DataFiles *files, c
     const size_t shared = shared_folder_length(files);
     const DataFile *first = NULL;
     size_t count = 0;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+    FOR_FILES(f, files)
         if (!f->named && is_held_out_split(f, shared) && !count++) first = f;
     if (first && count < files->count)
         say(w.to, "%s%s%s seems to be a test or validation split, but is read with the rest; %s", w.label, first->path,

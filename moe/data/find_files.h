@@ -136,8 +136,9 @@ static inline void walk_folder(Walk *walk, const char *path, const struct stat *
 
 // For a path that the user has given, or that glob(3) has found.
 static inline void walk_path(Walk *walk, const char *path, bool named) {
-    struct stat info;
-    if (stat(path, &info)) die("%s: cannot read: %s; check the path", path, strerror(errno));
+    struct stat info = {0};
+    if (stat(path, &info) && (named || errno != ENOENT)) // a glob may find a dangling link
+        die("%s: cannot read: %s; check the path", path, strerror(errno));
     walk->root_length = strlen(path) - ends_with(path, "/");
     if (S_ISDIR(info.st_mode)) walk_folder(walk, path, &info, NULL);
     else if (!*walk->filter) walk->visit(walk, path, &info, named);
@@ -210,7 +211,7 @@ static inline void add_file(Walk *walk, const char *path, const struct stat *inf
 // Removes the files for which `skips` is true.
 static inline void skip_files(DataFiles *files, SkipReason reason, bool (*skips)(const DataFile *)) {
     size_t kept = 0;
-    for (DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) {
         if (!skips(f)) {
             files->at[kept++] = *f;
             continue;
@@ -224,15 +225,24 @@ static inline void skip_files(DataFiles *files, SkipReason reason, bool (*skips)
 
 static inline size_t bytes_of_files(const DataFiles *files, bool (*counts)(const DataFile *)) {
     size_t bytes = 0;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) bytes += counts(f) ? f->size : 0;
+    FOR_FILES(f, files) bytes += counts(f) ? f->size : 0;
     return bytes;
 }
 
 static inline bool has_problem(const DataFile *f) { return f->problem; }
 static inline bool has_tokens(const DataFile *f) { return f->kind == TOKENS; }
-static inline bool is_data_set_part(const DataFile *f) { return f->kind != TEXT && !f->problem; }
 
-// A README, a licence, or a file in which the datasets library describes a data set.
+// The datasets library caches each result of map or shuffle beside a data set, and Dask sums up its Parquet files.
+static inline bool is_derived_table(const DataFile *f) {
+    static const char *const names[] = {"cache-????????????????*.arrow", "_metadata", "_common_metadata", NULL};
+    return has_records(f) && matches_any(name_in_folder(f->path), names);
+}
+
+static inline bool is_data_set_part(const DataFile *f) {
+    return f->kind != TEXT && !f->problem && !is_derived_table(f);
+}
+
+// A README, a licence, or a file that a library keeps beside a data set.
 static inline bool is_metadata(const DataFile *f) {
     static const char *const names[] = {"readme",
                                         "readme.*",
@@ -243,7 +253,8 @@ static inline bool is_metadata(const DataFile *f) {
                                         "dataset_dict.json",
                                         "state.json",
                                         NULL};
-    return !f->named && !is_data_set_part(f) && matches_any(name_in_folder(f->path), names);
+    if (f->named || is_data_set_part(f)) return false;
+    return is_derived_table(f) || matches_any(name_in_folder(f->path), names);
 }
 
 static inline bool is_other_text(const DataFile *f) { return f->kind == TEXT && !f->problem && !is_metadata(f); }
@@ -263,7 +274,7 @@ static inline void mark_strays(DataFiles *files, size_t few) {
     const size_t token_bytes = bytes_of_files(files, has_tokens);
     const size_t text_bytes = data_bytes(files) - token_bytes;
     const bool can_read_text = files->tokenizer || files->vocab == BYTE_VOCAB;
-    for (DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) {
         if (f->named) continue;
         if (has_tokens(f) && f->problem && token_bytes >= min_size(few, text_bytes)) die("%s: %s", f->path, f->problem);
         if (f->problem) continue;
@@ -280,7 +291,7 @@ static inline void skip_odd_files(DataFiles *files) {
     const size_t few = ceil_div(data_bytes(files) + files->skipped[BINARY].bytes, 10);
     mark_strays(files, few);
     const DataFile *largest = NULL;
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+    FOR_FILES(f, files)
         if (f->problem && (!largest || f->size > largest->size)) largest = f;
     const size_t odd_bytes = bytes_of_files(files, has_problem);
     if (largest && (odd_bytes >= few || odd_bytes == data_bytes(files)))

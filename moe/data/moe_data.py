@@ -138,7 +138,8 @@ def csv_records(key: str) -> Iterator[str]:
         names = ", ".join(columns)
         raise ValueError(f'it has {columns.count(key)} columns named "{key}"; give --text-key one of: {names}')
 
-    spaced = f"{delimiter} " in header  # then such a space is no part of a field
+    # If the header has a space after a delimiter, such a space is no part of any field.
+    spaced = any(name.startswith(" ") for name in next(csv.reader([header], delimiter=delimiter))[1:])
     rows = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for row in rows:

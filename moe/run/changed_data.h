@@ -16,8 +16,7 @@ static void write_file_list(const char *out, const DataFiles *files) {
     if (!files->count || files->at->named || files->at->memory) return; // there is only one file that could change
     Bytes list;
     FILE *printed = print_into(&list);
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
-        say(printed, "%s %s", file_checksum(f).s, f->path);
+    FOR_FILES(f, files) say(printed, "%s %s", file_checksum(f).s, f->path);
     fclose(printed);
     make_folders(folder_of(file_list_path(out).s).s);
     write_file(file_list_path(out).s, list);
@@ -39,7 +38,7 @@ static Text file_list_difference(const char *out, const DataFiles *files) {
         if (same->value) same->value--;
         else difference = text(": %.*s is no longer among its files", (int)min_size(strcspn(path, "\n"), 3000), path);
     }
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+    FOR_FILES(f, files)
         if (find_word(&unlisted, file_checksum(f).s, CHECKSUM_DIGITS)->value)
             difference = text(": %.3000s is new or has changed", f->path);
     fclose(list);
@@ -56,7 +55,7 @@ static bool meets_a_correction(const DataFiles *files, const char *pattern) {
     bool corrected = files->skipped[METADATA].count || files->skipped[ODD].count || files->skipped[OF_A_RUN].count;
     corrected |= files->texts && files->tokenizer && files->tokenizer->prefix.count;
     corrected |= pattern && is_glob(pattern) && *find_double_star(pattern);
-    for (const DataFile *f = files->at; f < files->at + files->count; f++)
+    FOR_FILES(f, files)
         corrected |= f->kind == CSV || f->kind == JSON_VALUES || (f->kind == TEXT && may_be_bare_tokens(f->path));
     return corrected;
 }

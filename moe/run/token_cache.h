@@ -28,7 +28,7 @@ static void stop_tokenizing(int number) {
 // Hashes the texts' sizes and samples of their content, and if asked, the times when they were last written.
 static uint64_t texts_digest(const DataFiles *files, bool with_times) {
     uint64_t digest = random_key(0, files->text_key);
-    for (const DataFile *f = files->at; f < files->at + files->count; f++) {
+    FOR_FILES(f, files) {
         digest =
             random_bits(digest, f->kind == TOKENS ? 0 : random_bits(f->sample_digest, f->size * NUM_KINDS + f->kind));
         if (with_times && f->kind != TOKENS) digest = random_bits(digest, modified_at(&f->info));

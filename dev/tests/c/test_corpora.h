@@ -45,6 +45,23 @@ TEST(a_file_means_the_same_wherever_it_is_found) {
     }
 }
 
+TEST(links_in_folders_and_globs) {
+    succeed("mkdir d && seq 999 > d/a.txt && ln -s a.txt d/b.txt && ln -s nowhere d/c.txt");
+    static const char *const ways[] = {"d", "'d/*'", "'d/**/*.txt'"};
+    for (size_t i = 0; i < LENGTH(ways); i++)
+        check_says(TRAIN(TINY "--data %s", ways[i]).out,
+                   "2 text files; skipped 1 empty|warning     d/a.txt and d/b.txt are the same file");
+    REFUSED("d/c.txt: cannot read", TINY "--data d/c.txt");
+}
+
+TEST(json_is_learnt_as_text_by_the_remedy) {
+    succeed("{ echo '{\"level\": info}'; seq 999; } > log.txt && { echo '[1,'; seq 999; } > list.json");
+    REFUSED("name it .txt and put a line of plain text first", TINY "--data log.txt");
+    REFUSED("name it .txt\n", TINY "--data list.json");
+    succeed("mkdir d && { echo The log; cat log.txt; } > d/log.txt && mv list.json d/list.txt");
+    check_says(TRAIN(TINY "--data d").out, "2 text files\n");
+}
+
 TEST(a_data_sets_metadata_is_skipped) {
     succeed("mkdir -p d/data && cp \"$TEST_TEXT\" d/README.md && echo '{\"default\": {}}' > d/dataset_infos.json");
     succeed(RECORDS(300) " > d/data/train.jsonl && " RECORDS(30) " > d/data/test.jsonl");

@@ -113,6 +113,21 @@ def test_every_kind_resumes_to_the_same_weights(ranks):
         assert Path(f"{i}/latest/model.safetensors").read_bytes() == Path("whole/latest/model.safetensors").read_bytes()
 
 
+def test_what_libraries_derive_from_a_data_set_is_skipped():
+    want = [token for text in DOCUMENTS[:99] for token in (*text.encode(), 256)]
+    saved = datasets.load_from_disk(write_corpus("saved", DOCUMENTS[:99]))
+    saved.map(lambda row: {"id": 0})
+    assert "1 Arrow file\n" in train("--data 'saved/cache-*'").stdout  # by itself, a cache is what was meant
+    saved.shuffle(seed=1)
+
+    Path("dask").mkdir()
+    part = pq.ParquetFile(write_corpus("dask/part.0.parquet", DOCUMENTS[:99]))
+    pq.write_metadata(part.schema_arrow, "dask/_metadata", metadata_collector=[part.metadata])
+    for folder, skipped in (("saved", 4), ("dask", 1)):
+        assert f"skipped {skipped} of metadata" in train(f"--data {folder} --out {folder}-run").stdout
+        assert cached_ids(f"{folder}-run") == want
+
+
 def test_a_folder_of_all_kinds_keeps_its_order():
     Path("all").mkdir()
     for i, name in enumerate(MAIN_KINDS):
@@ -165,7 +180,10 @@ def test_a_broken_record_is_named(name, content, message):
     assert message in train(f"--data {name} --text-key text", status=1).stderr
 
 
-@pytest.mark.parametrize(("content", "want"), [('id, text\n1, "a, b"\n', b"a, b"), ("id,text\n1, a b\n", b" a b")])
+@pytest.mark.parametrize(
+    ("content", "want"),
+    [('id, text\n1, "a, b"\n', b"a, b"), ("id,text\n1, a b\n", b" a b"), ('"size, cm",text\n1, a b\n', b" a b")],
+)
 def test_a_space_after_a_comma_counts_as_in_the_header(content, want):
     Path("a.csv").write_text(content)
     train("--data a.csv --text-key text --seq-len 1 --eval-every 0 --out run")
