@@ -65,6 +65,7 @@ typedef struct {
 } DataFiles;
 
 // An empty list has no array, and C allows no arithmetic on NULL.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): f is the name of a variable
 #define FOR_FILES(f, files) for (DataFile *f = (files)->at; f && f < (files)->at + (files)->count; f++)
 
 static inline void data_files_free(DataFiles *files) {
