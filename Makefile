@@ -66,6 +66,7 @@ LINK := $(CC) $(CFLAGS) -pthread
 LIBRARIES := $(OPENMP_FLAGS) $(filter $(LINKER_FLAGS),$(MPI_FLAGS)) $(GPU_LIBRARIES) $(LDFLAGS) $(ICONV_FLAGS) -lm
 
 SOURCES := $(sort $(filter-out moe/cuda/%,$(wildcard moe/*/*.h moe/*/*.inc tokenizer/*.h))) dataloader.h train_moe.c
+EMBEDDED := $(GENERATED)/own_source.inc $(GENERATED)/modeling.inc
 CUDA_SOURCES := $(wildcard moe/cuda/*.cuh moe/cuda/*.h moe/cuda/*.inc) train_moe.cu
 CUDNN_OBJECT := $(if $(CUDNN_FLAGS),$(GENERATED)/cudnn_attention.o)
 CUDNN_TESTS := $(GENERATED)/cudnn_against_plain $(GENERATED)/cudnn_deviceless
@@ -91,7 +92,7 @@ $(BIN)/moe_data: moe/data/moe_data.py
 $(BIN)/test_moe: | $(BIN)/train_moe $(BIN)/moe_tokenize
 
 vpath %.c dev/bench
-$(GENERATED)/train_moe.o $(GENERATED)/test_moe.o $(GENERATED)/bench_loads.o: $(GENERATED)/%.o: %.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command
+$(GENERATED)/train_moe.o $(GENERATED)/test_moe.o $(GENERATED)/bench_loads.o: $(GENERATED)/%.o: %.c $(SOURCES) $(EMBEDDED) $(GENERATED)/command
 	$(COMPILE) -c $< -o $@
 $(GENERATED)/test_moe.o: $(TESTS)
 
@@ -101,7 +102,7 @@ $(BIN)/moe_tokenize: tokenizer/moe_tokenize.c $(SOURCES) $(GENERATED)/command $(
 	$(COMPILE) -Wno-unused-function $< -o $@ $(TOKENIZE_LIBRARIES)
 
 # It prints the tables of docs/six-tokens.md, and has no use for the CUDA model.
-$(GENERATED)/six_tokens: dev/tests/c/six_tokens.c $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/command $(GENERATED)/link-command
+$(GENERATED)/six_tokens: dev/tests/c/six_tokens.c $(SOURCES) $(EMBEDDED) $(GENERATED)/command $(GENERATED)/link-command
 	$(COMPILE) -UWITH_CUDA $< -o $@ $(LIBRARIES)
 
 vpath %.cu dev/bench dev/tests/cuda
@@ -120,10 +121,13 @@ WRAPPED_cudnn_deviceless := cudaGetDevice cudaGetDeviceProperties cudaDeviceGetA
 $(CUDNN_TESTS): $(GENERATED)/%: $(GENERATED)/%.o $(GENERATED)/cudnn_attention.o $(GENERATED)/link-command
 	$(LINK) $(filter %.o,$^) -o $@ $(WRAPPED_$*:%=-Wl,--wrap=%) $(LIBRARIES)
 
-# The text that ./train_moe learns when it is given none.
+# Two texts are built into the trainer, as lists of bytes: the one that it learns when it is given none, and the PyTorch
+# class that it saves beside a model which no class of transformers can load.
 $(GENERATED)/own_source.inc: $(SOURCES)
+$(GENERATED)/modeling.inc: moe/checkpoint/modeling_train_moe.py
+$(EMBEDDED):
 	@mkdir -p $(GENERATED)
-	@cat $(filter-out tokenizer/unicode.h,$(SOURCES)) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
+	@cat $(filter-out tokenizer/unicode.h,$^) | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' > $@
 
 # Each of these files holds a command, and is rewritten only when that changes. So a changed variable causes a rebuild.
 quoted = '$(subst ','\'',$(1))'
@@ -185,7 +189,7 @@ test-all: test gpusim
 FUZZ_CC ?= clang
 FUZZ_FLAGS ?= -max_total_time=600
 FUZZ_COMPILE := $(FUZZ_CC) $(LANGUAGE) $(WARNINGS) -Wno-unknown-pragmas -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
-$(GENERATED)/fuzz/fuzz: dev/fuzz/fuzz.c dev/fuzz/refusals.h $(SOURCES) $(GENERATED)/own_source.inc $(GENERATED)/fuzz-command
+$(GENERATED)/fuzz/fuzz: dev/fuzz/fuzz.c dev/fuzz/refusals.h $(SOURCES) $(EMBEDDED) $(GENERATED)/fuzz-command
 	@mkdir -p $(@D)
 	$(FUZZ_COMPILE) $< -o $@ -pthread $(ICONV_FLAGS) -lm
 fuzz: $(GENERATED)/fuzz/fuzz
@@ -209,7 +213,7 @@ check-format:
 	ruff format --check dev moe
 
 # The fuzzer includes the whole trainer, so the slow static analyzer is not run on it a second time.
-lint: check-format $(GENERATED)/own_source.inc
+lint: check-format $(EMBEDDED)
 	clang-tidy --quiet train_moe.c test_moe.c tokenizer/moe_tokenize.c -- $(LANGUAGE) $(ARCH) -fopenmp -DWITH_CUDA $(filter-out $(LINKER_FLAGS),$(MPI_FLAGS))
 	clang-tidy --quiet dev/tests/c/faults.c -- $(LANGUAGE)
 	clang-tidy --quiet --checks='-clang-analyzer-*' dev/fuzz/fuzz.c -- $(LANGUAGE)

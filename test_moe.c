@@ -16,6 +16,7 @@
 #include "dev/tests/c/test_lost_work.h"
 #include "dev/tests/c/test_machine.h"
 #include "dev/tests/c/test_remedies.h"
+#include "dev/tests/c/test_switches.h"
 #include "dev/tests/c/test_tokenizer.h"
 #ifdef OPEN_MPI
 #include "dev/tests/c/test_ranks.h"
@@ -183,9 +184,11 @@ TEST(gradients) {
 
 // Each of the router's losses alone, with the language loss off.
 TEST(router_loss_gradients) {
-    for (size_t i = 0; i < NUM_FAMILIES; i++) {
-        check_gradients(text("--family %s --aux-loss 0.7 --z-loss 0", families[i].name).s, false);
-        check_gradients(text("--family %s --aux-loss 0 --z-loss 0.7", families[i].name).s, false);
+    static const char *const routers[] = {"--router softmax", "--router softmax --renormalize=false --bias-rate 0.1",
+                                          "--router sigmoid --renormalize=false", "--family glm4_moe"};
+    for (size_t i = 0; i < LENGTH(routers); i++) {
+        check_gradients(text("%s --aux-loss 0.7 --z-loss 0", routers[i]).s, false);
+        check_gradients(text("%s --aux-loss 0 --z-loss 0.7", routers[i]).s, false);
     }
 }
 
@@ -210,7 +213,7 @@ static void check_fixture(const char *name) {
 
     Run *run = bare_run(flags.s);
     Run *gradients = fixture_state(name, "gradients.safetensors");
-    checkpoint_load(run->device, run->model.origin_type, name, false);
+    checkpoint_load(run->device, &run->model.stored, name, false);
     open_run_data(run);
     load_batch(run->inputs, run->targets, &run->data.loader, 0, run->options.batch);
     accumulate(run);
@@ -232,16 +235,15 @@ static void check_fixture(const char *name) {
                      fixture_state(name, "stepped.safetensors"), WEIGHTS, 2e-5);
 }
 
-// Each model type that we save has a fixture of its name.
+// Each model type that we save has a fixture of its name, and some have more.
 TEST(transformers) {
-    const char *missing = NULL;
-    for (const Family *family = families; family < families + NUM_FAMILIES; family++)
-        FOR_MODEL_TYPES(type, family) {
-            if (type != first_type(family, true) && type != first_type(family, false)) continue;
-            if (!exists(text("%s/%s", fixtures.s, type->name).s)) missing = type->name;
-            else if (!exists(type->name)) check_fixture(type->name); // two families may share a dense type
-        }
-    if (missing) skip(text("dev/fixtures/%s, which dev/tools/make_fixtures.py writes", missing).s);
+    const Names names = list_folder(fixtures.s);
+    for (size_t i = 0; i < names.count; i++)
+        if (exists(text("%s/%s/expected.json", fixtures.s, names.at[i]).s)) check_fixture(names.at[i]);
+    names_free(names);
+    FOR_MODEL_TYPES(type)
+        if (type->architecture && !exists(type->name))
+            skip(text("dev/fixtures/%s, which dev/tools/make_fixtures.py writes", type->name).s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -372,8 +374,8 @@ TEST(idle_expert) {
 TEST(initial_weights) {
     Run *run = bare_run(SMALL "--family glm4_moe --dim 64 --expert-dim 64 --layers 3");
     Run *other = bare_run(SMALL "--family glm4_moe --dim 64 --expert-dim 64 --layers 3");
-    initialize_weights(run->device, 1, false);
-    initialize_weights(other->device, 2, false);
+    initialize_weights(run->device, 1);
+    initialize_weights(other->device, 2);
     FOR_TENSORS(t, run->setup.plan.tensors) {
         const float *w = state_of(run, WEIGHTS, t);
         float *part = nans(2);
@@ -472,6 +474,21 @@ TEST(selection_bias) {
     const size_t many = (size_t)1 << 33, load[] = {many + 1, many, many - 1, 0, 2 * many};
     update_selection_bias(run->device, load, 0.25f);
     CHECK(same_bits(model_of(run)->layers[1].w.router_bias, (float[]){-0.25f, 0, 0.25f, 0.25f, -0.25f}, 5));
+}
+
+// Of these four groups, the third has the best expert, the first the best pair, and the second is second in both.
+TEST(group_limited_routing) {
+    const float logits[] = {1.9f, 1.8f, 2, 1, 3, -9, 0, 0};
+    Config c = router_config(family_named("deepseek_v2"), 1, 8, 3);
+    c.expert_groups = 4;
+    c.top_groups = 2;
+    CHECK(same_bits(route(logits, NULL, 1, &c).ids, (int[]){4, 2, 3}, 3));
+    c.router = SIGMOID_SCORES;
+    CHECK(same_bits(route(logits, NULL, 1, &c).ids, (int[]){2, 0, 1}, 3));
+
+    // A bias counts in the choice of groups too. Even a value below 0 beats those of a group that was left out.
+    const float bias[] = {-9, -9, -9, -9, -2, -2, -2, -2};
+    CHECK(same_bits(route(logits, bias, 1, &c).ids, (int[]){4, 6, 7}, 3));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

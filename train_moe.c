@@ -5,8 +5,8 @@
 // Sizes
 //   B   sequences in a micro-batch     D    the size of an attention head          E   routed experts in a layer
 //   T   tokens in a sequence           Q    the width of q, heads * D              K   experts chosen for each token
-//   N   B * T tokens                   KV   the width of k or v, kv_heads * D      H   an expert's hidden width
-//   C   channels, the model's width    W    the width of q, k and v, Q + 2 KV      R   rows, N * K on a single rank
+//   N   B * T tokens                   KV   the width of k, kv_heads * D           H   an expert's hidden width
+//   C   channels, the model's width    W    the width of q, k and v together       R   rows, N * K on a single rank
 //   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks a token goes to
 //
 // Words
@@ -21,11 +21,14 @@
 // gives a row-major shape. dx is the gradient of the objective with respect to x. Functions take their outputs first,
 // and always add to the gradients of weights. Every sum is cut into chunks by its shape alone and added in a fixed
 // order, so any number of threads gives the same bits.
+//
+// A section whose title starts with "Variant" is not run by the default model, and can be skipped.
 
 // clang-format off
 #include "moe/base/base.h"              // the C library, min_size, ceil_div, and the clock
 #include "moe/base/threads.h"           // OpenMP's threads, and flush_subnormals
 #include "moe/model/config.h"           // Config: the model's shape
+#include "moe/model/rope.h"             // RoPE's table, and which channels it turns
 #include "moe/model/tensors.h"          // Weights: the table of all parameters
 #include "moe/model/optimizer.h"        // AdamW's equations and rates
 #include "moe/model/sharding.h"         // ZeRO-1: which rank holds and which owns each parameter
@@ -148,13 +151,15 @@ static void rmsnorm_backward(float *dx, float *dw, float *chunk_dw, float *dout,
 // ---------------------------------------------------------------------------------------------------------------------
 // QK-norm and RoPE (Su et al. 2021, "RoFormer"). If there are gains w, q and k first go through RMSNorm, either a head
 // at a time or whole. Then, in each head at position t, the pair of channels i and i + D / 2 is rotated by the angle
-// t * theta^(-2 i / D). v passes through unchanged.
+// t * theta^(-2 i / D). v passes through unchanged. Some models turn only a part of each head, which then takes the
+// place of D here.
 //   out, qkv (N, W) q, then k, then v    w: q's gains, then k's    rope_table (T, D) D / 2 cosines, then D / 2 sines
 
 // `angles` is one row of the table. A `direction` of -1 rotates back, which is also a rotation's backward pass.
-static void rotate(float *x, const float *angles, size_t heads, size_t D, float direction) {
-    size_t half = D / 2;
-    for (size_t h = 0; h < heads; h++, x += D)
+static void rotate(float *x, const float *angles, float direction, const Config *c) {
+    size_t half = rotary_width(c) / 2;
+    x += rotary_start(c);
+    for (size_t h = 0; h < c->heads + c->kv_heads; h++, x += qk_head_dim(c))
         for (size_t i = 0; i < half; i += VL) {
             Vec a = vget(x + i, half - i);
             Vec b = vget(x + half + i, half - i);
@@ -167,7 +172,7 @@ static void rotate(float *x, const float *angles, size_t heads, size_t D, float 
 
 static void rope_forward(float *out, const float *qkv, const float *w, const float *rope_table, size_t N, size_t T,
                          const Config *c) {
-    size_t Q = q_width(c), KV = kv_width(c), W = qkv_width(c), D = c->head_dim;
+    size_t Q = q_width(c), KV = k_width(c), W = qkv_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
     size_t normalized = w ? Q + KV : 0;
@@ -181,14 +186,14 @@ static void rope_forward(float *out, const float *qkv, const float *w, const flo
             for (size_t i = Q; i < Q + KV; i += k_gains) normalize(y + i, x + i, w + q_gains, k_gains, eps);
         }
         memcpy(y + normalized, x + normalized, (W - normalized) * sizeof *y);
-        rotate(y, rope_table + n % T * D, (Q + KV) / D, D, 1);
+        rotate(y, rope_table + n % T * rotary_width(c), 1, c);
     }
 }
 
 // Replaces dout with dqkv. Scratch: chunk_dw (N / CHUNK, gains).
 static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *qkv, const float *w,
                           const float *rope_table, size_t N, size_t T, const Config *c) {
-    size_t Q = q_width(c), KV = kv_width(c), W = qkv_width(c), D = c->head_dim;
+    size_t Q = q_width(c), KV = k_width(c), W = qkv_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
     size_t gains = w ? q_gains + k_gains : 0;
@@ -199,7 +204,7 @@ static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *
         for (size_t n = first; n < min_size(first + CHUNK, N); n++) {
             const float *x = qkv + n * W;
             float *dy = dout + n * W;
-            rotate(dy, rope_table + n % T * D, (Q + KV) / D, D, -1);
+            rotate(dy, rope_table + n % T * rotary_width(c), -1, c);
             if (!w) continue;
             for (size_t i = 0; i < Q; i += q_gains) normalize_backward(dy + i, sum, x + i, w, q_gains, eps);
             for (size_t i = Q; i < Q + KV; i += k_gains)
@@ -228,14 +233,77 @@ static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *
 // The heads that share a k and v add up their dk and dv.
 //
 // attention_forward and attention_backward in moe/cpu/attention.h do this a tile at a time. slow_attention in
-// dev/tests/c/test_kernels.h is the same in plain loops.
+// dev/tests/c/test_kernels.h is the same in plain loops. A few models have another factor than 1 / sqrt(D), or another
+// size for the heads of v, so both are arguments.
+
+// These find the heads in rows of q, k and v side by side, and in attention's output. They serve gradients too.
+static Heads q_in(float *qkv, const Config *c) {
+    return (Heads){.at = qkv, .pitch = qkv_width(c), .heads = c->heads, .D = qk_head_dim(c)};
+}
+
+static Heads k_in(float *qkv, const Config *c) {
+    return (Heads){.at = qkv + q_width(c), .pitch = qkv_width(c), .heads = c->kv_heads, .D = qk_head_dim(c)};
+}
+
+static Heads v_in(float *qkv, const Config *c) {
+    return (Heads){
+        .at = qkv + q_width(c) + k_width(c), .pitch = qkv_width(c), .heads = c->kv_heads, .D = v_head_dim(c)};
+}
+
+static Heads heads_in(float *out, const Config *c) {
+    return (Heads){.at = out, .pitch = attended_width(c), .heads = c->heads, .D = v_head_dim(c)};
+}
+
+static Attention attention_of(float *out, float *lse, float *scratch, float *qkv, size_t B, size_t T, const Config *c) {
+    return (Attention){.q = q_in(qkv, c),
+                       .k = k_in(qkv, c),
+                       .v = v_in(qkv, c),
+                       .out = heads_in(out, c),
+                       .lse = lse,
+                       .B = B,
+                       .T = T,
+                       .scale = score_scale(c),
+                       .scratch = scratch};
+}
+
+static AttentionGradients attention_gradients(float *dqkv, float *delta, float *dkv, float *dout, const Config *c) {
+    return (AttentionGradients){.dq = q_in(dqkv, c),
+                                .dk = k_in(dqkv, c),
+                                .dv = v_in(dqkv, c),
+                                .dout = heads_in(dout, c),
+                                .delta = delta,
+                                .dkv = dkv};
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: Qwen2's and GLM's biases on q, k and v, and Granite's constant multipliers. Both work in place.
+//   x (N, W)    bias (W)
+
+static void bias_forward(float *x, const float *bias, size_t N, size_t W) {
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) add_to(x + n * W, bias, W);
+}
+
+static void bias_backward(float *dbias, const float *dx, size_t N, size_t W) {
+    enum { CHANNELS = 64 };
+#pragma omp parallel for
+    for (size_t c = 0; c < W; c += CHANNELS)
+        for (size_t n = 0; n < N; n++) add_to(dbias + c, dx + n * W + c, min_size(CHANNELS, W - c));
+}
+
+// x *= factor, which is also its own backward pass. x has N rows of `width`, which are `pitch` apart.
+static void multiply(float *x, double factor, size_t N, size_t width, size_t pitch) {
+    if (factor == 1) return;
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) scale_row(x + n * pitch, (float)factor, width);
+}
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Router: it chooses K of the E experts for each token, and gives each a gate (Shazeer et al. 2017, "The Sparsely-Gated
 // Mixture-of-Experts Layer"). No token is ever dropped. For one token, whose logits z (E) come from a linear layer:
-//   s = softmax(z) or sigmoid(z)       the scores; the family says which
-//   ids = the K largest of s + bias    only some families have the bias
-//   gates = scale * s[ids] / total     total = sum(s[ids]) if the family renormalises, and 1 if not
+//   s = softmax(z) or sigmoid(z)       the scores; --router says which
+//   ids = the K largest of s + bias    only some models have the bias
+//   gates = scale * s[ids] / total     total = sum(s[ids]) under --renormalize, and 1 if not
 //
 // Each token adds two losses to the objective.
 //   The balancing loss, E * sum(f * p), is from Fedus et al. 2021, "Switch Transformers". Here p = s / sum(s), and f is
@@ -263,17 +331,45 @@ static void top_k(int *ids, const float *values, size_t E, size_t K) {
     }
 }
 
-// Fills in r.ids. The selection bias is DeepSeek-V3's, and comes only with sigmoid scores. Without it the scores are in
-// the order of the logits, so those are compared: they tell experts apart even where scores round to the same float.
+// Variant: DeepSeek's group-limited routing. The experts form groups of neighbours, and a token may choose only from
+// its best few groups, which bounds the machines that it is sent to. A group counts as its largest value under softmax
+// scores, and as the sum of its two largest under sigmoids. The values of the other groups become -infinity.
+static void keep_best_groups(float *values, const Config *c) {
+    size_t groups = c->expert_groups, size = c->experts / groups;
+    size_t counted = c->router == SIGMOID_SCORES ? min_size(2, size) : 1;
+    float worth[groups];
+    for (size_t g = 0; g < groups; g++) {
+        int best[2] = {0};
+        const float *group = values + g * size;
+        top_k(best, group, size, counted);
+        worth[g] = group[best[0]] + (counted == 2 ? group[best[1]] : 0);
+    }
+    int ranking[groups];
+    top_k(ranking, worth, groups, groups);
+    for (size_t place = c->top_groups; place < groups; place++)
+        for (size_t e = 0; e < size; e++) values[(size_t)ranking[place] * size + e] = -INFINITY;
+}
+
+// Variant: chooses one token's experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within
+// its best groups, if there are several.
+static void choose_by_scores(int *ids, const float *z, const float *bias, const Config *c) {
+    size_t E = c->experts;
+    float values[E];
+    if (c->router == SOFTMAX_SCORES) softmax(values, z, E, 1);
+    for (size_t e = 0; c->router == SIGMOID_SCORES && e < E; e++) values[e] = sigmoid(z[e]);
+    if (bias) add_to(values, bias, E);
+    if (c->expert_groups > 1) keep_best_groups(values, c);
+    top_k(ids, values, E, c->top_k);
+}
+
+// Fills in r.ids. The scores are in the order of the logits, so those are compared: they tell experts apart even where
+// scores round to the same float.
 static void router_choose(Routing r, const float *bias, size_t N, const Config *c) {
     size_t E = c->experts, K = c->top_k;
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
-        const float *z = r.logits + n * E;
-        float biased[E];
-        if (bias)
-            for (size_t e = 0; e < E; e++) biased[e] = sigmoid(z[e]) + bias[e];
-        top_k(r.ids + n * K, bias ? biased : z, E, K);
+        if (bias || c->expert_groups > 1) choose_by_scores(r.ids + n * K, r.logits + n * E, bias, c);
+        else top_k(r.ids + n * K, r.logits + n * E, E, K);
     }
 }
 
@@ -296,12 +392,13 @@ static void count_choices(int *counts, const int *ids, size_t B, size_t T, size_
 // Fills in the rest of the routing, from its logits and ids.
 static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
     size_t E = c->experts, K = c->top_k;
+    bool sigmoids = c->router == SIGMOID_SCORES;
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++) {
         const float *z = r.logits + n * E;
         float *p = r.p + n * E;
         r.lse[n] = softmax(p, z, E, 1);
-        if (c->sigmoid_scores) {
+        if (sigmoids) {
             // p = softmax(log(s)). The plain s / (sum(s) + eps) would let a router escape the balancing loss, by making
             // all its scores smaller than eps.
             for (size_t e = 0; e < E; e++) p[e] = fminf(z[e], 0) - log1pf(expf(-fabsf(z[e])));
@@ -312,7 +409,7 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
         float sum = 0;
         for (size_t k = 0; k < K; k++) {
             int e = r.ids[n * K + k];
-            gates[k] = c->sigmoid_scores ? sigmoid(z[e]) : p[e];
+            gates[k] = sigmoids ? sigmoid(z[e]) : p[e];
             sum += gates[k];
         }
         float total = c->renormalize ? sum + 1e-20f : 1;
@@ -361,6 +458,7 @@ static void router_losses(Totals *totals, size_t *load, float *terms, Routing r,
 static void router_backward(float *dlogits, const float *dgates, Routing r, float aux_weight, float z_weight, size_t B,
                             size_t T, const Config *c) {
     size_t E = c->experts, K = c->top_k;
+    bool sigmoids = c->router == SIGMOID_SCORES;
     float per_count = (float)E / (float)(T * K); // E * f = counts * per_count
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++) {
@@ -385,7 +483,7 @@ static void router_backward(float *dlogits, const float *dgates, Routing r, floa
         // 4. From u to z
         float sum = 0;
         for (size_t e = 0; e < E; e++) sum += du[e];
-        for (size_t e = 0; e < E; e++) dz[e] += c->sigmoid_scores ? du[e] * sigmoid(-z[e]) : du[e] - p[e] * sum;
+        for (size_t e = 0; e < E; e++) dz[e] += sigmoids ? du[e] * sigmoid(-z[e]) : du[e] - p[e] * sum;
     }
 }
 
@@ -420,6 +518,7 @@ typedef struct {
     Rows rows;
     const float *up, *down;
     size_t C, H;
+    float scale;        // multiplies every gate; it is 1, but for Granite's residual multiplier
     float *h;           // (R, 2 H) the only activation of the experts' own that is kept for backward
     float *a;           // (R, H) scratch
     float *dh;          // (R, 2 H) scratch
@@ -465,7 +564,7 @@ static void swiglu_forward(const void *experts, size_t row, size_t rows, size_t 
     size_t end = col + cols;
     for (size_t r = row; r < row + rows; r++) {
         const float *h = e.h + r * 2 * e.H;
-        float gate = e.rows.gate ? e.rows.gate[r] : 1;
+        float gate = e.scale * (e.rows.gate ? e.rows.gate[r] : 1);
         for (size_t j = col; j < end; j += VL) {
             Vec h1 = vget(h + j, end - j);
             Vec h3 = vget(h + e.H + j, end - j);
@@ -517,7 +616,7 @@ static void swiglu_backward(const void *experts, size_t row, size_t rows, size_t
         const float *h = e.h + r * 2 * e.H;
         float *dh = e.dh + r * 2 * e.H;
         float *a = e.a + r * e.H;
-        float gate = e.rows.gate ? e.rows.gate[r] : 1;
+        float gate = e.scale * (e.rows.gate ? e.rows.gate[r] : 1);
         for (size_t first = col; first < col + cols; first += GEMM_COLUMNS) {
             size_t end = min_size(first + GEMM_COLUMNS, col + cols);
             Vec dgate = vsplat(0);
@@ -532,7 +631,8 @@ static void swiglu_backward(const void *experts, size_t row, size_t rows, size_t
                 vput(dh + e.H + j, da * gate * silu, end - j);
                 vput(a + j, silu * h3 * gate, end - j);
             }
-            if (e.rows.gate) e.dgate_parts[r * ceil_div(e.H, GEMM_COLUMNS) + first / GEMM_COLUMNS] = vsum(dgate);
+            if (e.rows.gate)
+                e.dgate_parts[r * ceil_div(e.H, GEMM_COLUMNS) + first / GEMM_COLUMNS] = e.scale * vsum(dgate);
         }
     }
 }
@@ -563,15 +663,20 @@ static void experts_backward_weights(float *dup, float *ddown, const float *dout
                  (Gemm){.form = AT_B, .c = dup, .a = e->dh, .b = x, .m = 2 * H, .n = C, .k = R, .b_rows = token});
 }
 
-// Adds up the partial sums of dgate that experts_backward_input left, into dgates (N, K), which is in order of slots.
-static void experts_backward_gates(float *dgates, const Experts *e, size_t slots) {
+// Adds up the partial sums of a row's dgate that experts_backward_input left.
+static float dgate_of_row(const Experts *e, size_t row) {
     size_t parts = ceil_div(e->H, GEMM_COLUMNS);
+    float sum = 0;
+    for (size_t i = 0; i < parts; i++) sum += e->dgate_parts[row * parts + i];
+    return sum;
+}
+
+// Writes dgates (N, K), which is in order of slots.
+static void experts_backward_gates(float *dgates, const Experts *e, size_t slots) {
 #pragma omp parallel for
     for (size_t slot = 0; slot < slots; slot++) {
         int row = e->rows.of_slot[slot];
-        dgates[slot] = 0;
-        if (row < 0) continue;
-        for (size_t i = 0; i < parts; i++) dgates[slot] += e->dgate_parts[(size_t)row * parts + i];
+        dgates[slot] = row < 0 ? 0 : dgate_of_row(e, (size_t)row);
     }
 }
 
@@ -622,6 +727,11 @@ typedef struct {
     Routing routing;
     Rows rows; // of this rank's experts
 
+    // These serve variants.
+    float *shared_gates;          // (N)
+    float *q_latent, *q_normed;   // (N, q_rank) before and after its norm
+    float *kv_latent, *kv_normed; // (N, kv_rank)
+
     // These serve expert parallelism.
     Rows by_rank;      // this rank's tokens, sorted by the ranks that they go to as if those were experts
     Traffic *traffic;  // (ep, ep) how many tokens go from each rank to each
@@ -649,6 +759,11 @@ typedef struct {
     int *order;                  // (N) for embedding_backward
     float *reduced;              // for reduce_scatter
     float *squares;              // the partial sums of a shard's squared norm
+
+    // These serve variants.
+    float *dshared_logits;           // (N)
+    float *latent_q, *expanded, *kr; // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
+    float *dlatent, *dlatent_normed; // (N, the larger rank)
 
     // These serve expert parallelism.
     int *destinations;                // (N, F) the ranks that each token goes to
@@ -678,20 +793,169 @@ enum { NORM_CHUNK = 1 << 14 }; // the elements of a gradient that make one parti
 #include "moe/cpu/buffers.inc"
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: multi-head latent attention (DeepSeek-AI 2024, "DeepSeek-V2"). It replaces the linear layer that makes q, k
+// and v, and nothing else. All heads' keys and values are expanded from one narrow latent vector, which is then all
+// that an inference engine has to cache. RoPE would get in the way of that, so each head of q and k has two parts, of
+// which RoPE turns only the second. For k, that part is the same in every head. For a token's input x:
+//   q = norm(x @ q_down.T) @ q_up.T          or x @ q_up.T, without --q-rank
+//   latent, kr = x @ kv_down.T               of widths kv_rank and rope_dim
+//   kp[h], v[h] = norm(latent) @ kv_up.T     for each head h, of widths head_dim and v_dim
+//   k[h] = kp[h], kr
+
+#define LATENT_EPS 1e-6f // of both norms, as in transformers
+
+// out = norm(x @ down.T) @ up.T, or x @ up.T if the rank is 0.
+typedef struct {
+    const float *down, *gains, *up; // (rank, C), (rank), (O, rank)
+    float *ddown, *dgains, *dup;
+    float *latent, *normed; // (N, rank)
+    size_t rank, O;
+} LowRank;
+
+static LowRank q_projection(const Layer *l, const Config *c) {
+    return (LowRank){.down = l->w.q_down,
+                     .gains = l->w.q_down_norm,
+                     .up = l->w.q_up,
+                     .ddown = l->dw.q_down,
+                     .dgains = l->dw.q_down_norm,
+                     .dup = l->dw.q_up,
+                     .latent = l->q_latent,
+                     .normed = l->q_normed,
+                     .rank = c->q_rank,
+                     .O = q_width(c)};
+}
+
+static LowRank kv_projection(const Layer *l, const Config *c) {
+    return (LowRank){.down = l->w.kv_down,
+                     .gains = l->w.kv_down_norm,
+                     .up = l->w.kv_up,
+                     .ddown = l->dw.kv_down,
+                     .dgains = l->dw.kv_down_norm,
+                     .dup = l->dw.kv_up,
+                     .latent = l->kv_latent,
+                     .normed = l->kv_normed,
+                     .rank = c->kv_rank,
+                     .O = expanded_width(c)};
+}
+
+static void low_rank_forward(float *out, const float *x, LowRank p, size_t N, size_t C) {
+    if (!p.rank) {
+        linear_forward(out, NULL, x, p.up, N, p.O, C);
+        return;
+    }
+    linear_forward(p.latent, NULL, x, p.down, N, p.rank, C);
+    rmsnorm_forward(p.normed, p.latent, p.gains, N, p.rank, LATENT_EPS);
+    linear_forward(out, NULL, p.normed, p.up, N, p.O, p.rank);
+}
+
+// Adds to dx.
+static void low_rank_backward(float *dx, ModelScratch *s, const float *dout, const float *x, LowRank p, size_t N,
+                              size_t C) {
+    if (!p.rank) {
+        linear_backward(dx, dx, p.dup, dout, x, p.up, N, p.O, C);
+        return;
+    }
+    linear_backward(s->dlatent_normed, NULL, p.dup, dout, p.normed, p.up, N, p.O, p.rank);
+    memset(s->dlatent, 0, N * p.rank * sizeof *s->dlatent);
+    rmsnorm_backward(s->dlatent, p.dgains, s->chunk_dw, s->dlatent_normed, p.latent, p.gains, N, p.rank, LATENT_EPS);
+    linear_backward(dx, dx, p.ddown, s->dlatent, x, p.down, N, p.rank, C);
+}
+
+// DeepSeek's matrices give each of RoPE's pairs as neighbours, while `rotate` wants the pairs' first channels and then
+// their second. This returns where its channel i comes from.
+static size_t rotary_source(size_t i, const Config *c) {
+    size_t half = c->rope_dim / 2;
+    return c->rope_interleaved ? 2 * (i % half) + i / half : i;
+}
+
+// Writes l->qkv.
+static void latent_forward(Model *m, Layer *l, size_t N) {
+    const Config *c = m->c;
+    size_t C = c->dim, P = c->head_dim, R = c->rope_dim, Dv = c->v_dim;
+    low_rank_forward(m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
+    low_rank_forward(m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
+    linear_forward(m->s.kr, NULL, l->attn_in, l->w.kv_down + c->kv_rank * C, N, R, C);
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) {
+        for (size_t h = 0; h < c->heads; h++) {
+            const float *from = m->s.latent_q + (n * c->heads + h) * (P + R);
+            float *q = head_at(q_in(l->qkv, c), n, h);
+            memcpy(q, from, P * sizeof *q);
+            for (size_t i = 0; i < R; i++) q[P + i] = from[P + rotary_source(i, c)];
+        }
+        for (size_t h = 0; h < c->kv_heads; h++) {
+            const float *from = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
+            float *k = head_at(k_in(l->qkv, c), n, h);
+            memcpy(k, from, P * sizeof *k);
+            for (size_t i = 0; i < R; i++) k[P + i] = m->s.kr[n * R + rotary_source(i, c)];
+            memcpy(head_at(v_in(l->qkv, c), n, h), from + P, Dv * sizeof *from);
+        }
+    }
+}
+
+// Takes m->s.dqkv back to m->dnormed. Each copy above is reversed, and kr's gradient is the sum over its heads.
+static void latent_backward(Model *m, Layer *l, size_t N) {
+    const Config *c = m->c;
+    size_t C = c->dim, P = c->head_dim, R = c->rope_dim, Dv = c->v_dim;
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) {
+        for (size_t h = 0; h < c->heads; h++) {
+            const float *dq = head_at(q_in(m->s.dqkv, c), n, h);
+            float *to = m->s.latent_q + (n * c->heads + h) * (P + R);
+            memcpy(to, dq, P * sizeof *to);
+            for (size_t i = 0; i < R; i++) to[P + rotary_source(i, c)] = dq[P + i];
+        }
+        float *dkr = memset(m->s.kr + n * R, 0, R * sizeof *dkr);
+        for (size_t h = 0; h < c->kv_heads; h++) {
+            const float *dk = head_at(k_in(m->s.dqkv, c), n, h);
+            float *to = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
+            memcpy(to, dk, P * sizeof *to);
+            for (size_t i = 0; i < R; i++) dkr[rotary_source(i, c)] += dk[P + i];
+            memcpy(to + P, head_at(v_in(m->s.dqkv, c), n, h), Dv * sizeof *to);
+        }
+    }
+    size_t kr_rows = c->kv_rank * C; // where they start in kv_down
+    linear_backward(m->dnormed, NULL, l->dw.kv_down + kr_rows, m->s.kr, l->attn_in, l->w.kv_down + kr_rows, N, R, C);
+    low_rank_backward(m->dnormed, &m->s, m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
+    low_rank_backward(m->dnormed, &m->s, m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: Qwen2's gate on the shared experts. Each token's row of that MLP has the gate sigmoid(mlp_in @ w.T).
+//   w (1, C)
+
+static void shared_gate_forward(Layer *l, size_t N, size_t C) {
+    linear_forward(l->shared_gates, NULL, l->mlp_in, l->w.shared_gate, N, 1, C);
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++) l->shared_gates[n] = sigmoid(l->shared_gates[n]);
+}
+
+// This follows the MLP's own backward pass, and adds to m->dnormed.
+static void shared_gate_backward(Model *m, Layer *l, const Experts *mlp, size_t N) {
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++)
+        m->s.dshared_logits[n] = dgate_of_row(mlp, n) * l->shared_gates[n] * (1 - l->shared_gates[n]);
+    linear_backward(m->dnormed, m->dnormed, l->dw.shared_gate, m->s.dshared_logits, l->mlp_in, l->w.shared_gate, N, 1,
+                    mlp->C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // A layer's MLPs: the one that every token goes through, if there is one, and this rank's routed experts. The first is
 // a dense layer's MLP, or an MoE layer's shared experts (Dai et al. 2024, "DeepSeekMoE") side by side as one wide MLP.
 //
 // From here on, a forward pass whose `out` is NULL is a recomputation, which stops when it has what backward needs.
 
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
-    return (Experts){.rows = {.count = N},
+    return (Experts){.rows = {.count = N, .gate = l->w.shared_gate ? l->shared_gates : NULL},
                      .up = l->w.mlp_up,
                      .down = l->w.mlp_down,
                      .C = m->c->dim,
                      .H = mlp_width(m->c, (size_t)(l - m->layers)),
+                     .scale = (float)m->c->residual_scale,
                      .h = l->mlp_h,
                      .a = m->s.a,
-                     .dh = m->s.dh};
+                     .dh = m->s.dh,
+                     .dgate_parts = m->s.dgate_parts};
 }
 
 static Experts experts_of(const Model *m, const Layer *l) {
@@ -700,6 +964,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
                      .down = l->w.expert_down,
                      .C = m->c->dim,
                      .H = m->c->expert_dim,
+                     .scale = (float)m->c->residual_scale,
                      .h = l->expert_h,
                      .a = m->s.a,
                      .dh = m->s.dh,
@@ -711,6 +976,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
 static const float *mlp_forward(Model *m, Layer *l, float *out, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return l->middle;
+    if (l->w.shared_gate) shared_gate_forward(l, N, mlp.C);
     experts_up(&mlp, l->mlp_in);
     if (out) experts_down(out, l->middle, &mlp);
     lap("mlp");
@@ -723,6 +989,7 @@ static const float *mlp_backward(Model *m, Layer *l, size_t N) {
     if (!mlp.H) return NULL;
     experts_backward_input(m->dnormed, m->dstream, &mlp);
     experts_backward_weights(l->dw.mlp_up, l->dw.mlp_down, m->dstream, l->mlp_in, &mlp);
+    if (l->w.shared_gate) shared_gate_backward(m, l, &mlp, N);
     lap("mlp backward");
     return m->dnormed;
 }
@@ -897,31 +1164,39 @@ static void norm_backward(Model *m, float *dw, const float *x, const float *w, s
     lap("rmsnorm backward");
 }
 
+// Attention's output is linear in v, so Granite's residual multiplier is applied to that.
 static void attention_half_forward(Model *m, Layer *l, size_t B, size_t T) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
+    size_t N = B * T, C = c->dim, W = qkv_width(c);
     norm_forward(m, l->attn_in, l->x, l->w.attn_norm, N);
-    linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    if (c->kv_rank) latent_forward(m, l, N);
+    else linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, W, C);
+    if (c->qkv_bias) bias_forward(l->qkv, l->w.qkv_bias, N, W);
     lap("projections");
     rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->rope_table, N, T, c);
+    multiply(v_in(l->rotated, c).at, c->residual_scale, N, v_width(c), W);
     lap("qk-norm, rope");
-    attention_forward(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c);
-    lap_with("attention", 2 * N * T * q_width(c));
-    linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, q_width(c));
+    attention_forward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c));
+    lap_with("attention", N * attention_forward_flops(c, T));
+    linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections");
 }
 
 static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
-    linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dstream, l->attended, l->w.attn_out, N, C, q_width(c));
+    size_t N = B * T, C = c->dim, W = qkv_width(c);
+    linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dstream, l->attended, l->w.attn_out, N, C,
+                    attended_width(c));
     lap("projections backward");
-    attention_backward(m->s.dqkv, m->s.delta, m->s.dkv, m->s.tiles, m->s.dattended, l->attended, l->lse, l->rotated, B,
-                       T, c);
-    lap_with("attention backward", 4 * N * T * q_width(c));
+    attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c),
+                       attention_gradients(m->s.dqkv, m->s.delta, m->s.dkv, m->s.dattended, c));
+    lap_with("attention backward", 2 * N * attention_forward_flops(c, T));
+    multiply(v_in(m->s.dqkv, c).at, c->residual_scale, N, v_width(c), W);
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->rope_table, N, T, c);
     lap("qk-norm, rope backward");
-    linear_backward(m->dnormed, NULL, l->dw.qkv, m->s.dqkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    if (c->qkv_bias) bias_backward(l->dw.qkv_bias, m->s.dqkv, N, W);
+    if (c->kv_rank) latent_backward(m, l, N);
+    else linear_backward(m->dnormed, NULL, l->dw.qkv, m->s.dqkv, l->attn_in, l->w.qkv, N, W, C);
     lap("projections backward");
     norm_backward(m, l->dw.attn_norm, l->x, l->w.attn_norm, N);
 }
@@ -972,7 +1247,7 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The model: embedding, layers, norm, head
+// The model: embedding, layers, norm, head. `multiply` does nothing, except in Granite.
 
 // If `totals` is NULL, it computes no losses, and stops before the head. The test of gradients does not `choose`, so
 // that a small change to a weight cannot send a token to another expert.
@@ -980,6 +1255,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
     embedding_forward(m->layers[0].x, m->w.embedding, batch.inputs, N, C);
+    multiply(m->layers[0].x, c->embedding_scale, N, C, C);
     lap("embedding");
     for (size_t i = 0; i < c->layers; i++) {
         Layer *l = &m->layers[i];
@@ -992,6 +1268,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
         lap("router");
     }
     norm_forward(m, m->head_in, m->x, m->w.final_norm, N);
+    multiply(m->head_in, 1 / c->logit_divisor, N, C, C);
     if (totals)
         totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
                                   batch.targets, batch.token_weight, batch.train, N, c->vocab, C);
@@ -1011,6 +1288,7 @@ static void model_backward(void *model, Batch batch) {
     flush_subnormals(true);
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) memset(m->dstream + n * C, 0, C * sizeof *m->dstream);
+    multiply(m->dnormed, 1 / c->logit_divisor, N, C, C);
     norm_backward(m, m->dw.final_norm, m->x, m->w.final_norm, N);
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
@@ -1021,6 +1299,7 @@ static void model_backward(void *model, Batch batch) {
         mlp_half_backward(m, l, batch);
         attention_half_backward(m, l, batch.B, batch.T);
     }
+    multiply(m->dstream, c->embedding_scale, N, C, C);
     embedding_backward(m->dw.embedding, m->s.order, m->dstream, batch.inputs, N, C);
     flush_subnormals(false);
     lap("embedding backward");

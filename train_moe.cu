@@ -26,6 +26,7 @@
 // clang-format off
 #include "moe/base/base.h"               // the C library, min_size, ceil_div and round_up
 #include "moe/model/config.h"            // Config: the model's shape
+#include "moe/model/rope.h"              // RoPE's table, and which channels it turns
 #include "moe/model/tensors.h"           // Weights: the table of all parameters
 #include "moe/model/optimizer.h"         // AdamW's equations and rates
 #include "moe/model/sharding.h"          // ZeRO-1: which rank holds and which owns each parameter
@@ -284,12 +285,12 @@ template <int D> struct Heads {
     }
 };
 
-static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + kv_width(c) : qkv_width(c); }
+static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + k_width(c) : qkv_width(c); }
 
 template <int D>
 static Heads<D> heads_of(RowTerms *whole_terms, const float *w, const float *rope_table, size_t T, const Config *c) {
     return {.Q = (int)q_width(c),
-            .KV = (int)kv_width(c),
+            .KV = (int)k_width(c),
             .T = (int)T,
             .out_pitch = (int)rotated_width(c),
             .norm = c->qk_norm,
@@ -392,7 +393,7 @@ static __global__ __launch_bounds__(BLOCK, 2) void rope_backward_kernel(bf16 *do
 static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowTerms *whole_terms, const bf16 *qkv,
                           const float *w, const float *rope_table, size_t N, size_t T, const Config *c) {
     size_t chunks = ceil_div(N, CHUNK);
-    size_t Q = q_width(c), KV = kv_width(c);
+    size_t Q = q_width(c), KV = k_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
     with_head_dim(c->head_dim, [&](auto D) {
@@ -416,7 +417,7 @@ static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowT
 static Attention attention_of(bf16 *out, float *lse, const bf16 *rotated, const bf16 *qkv, size_t T, const Config *c) {
     return {.q = rotated,
             .k = rotated + q_width(c),
-            .v = qkv + q_width(c) + kv_width(c),
+            .v = qkv + q_width(c) + k_width(c),
             .out = out,
             .lse = lse,
             .T = (int)T,
@@ -472,7 +473,7 @@ static Router router_of(Routing routing, size_t B, size_t T, const Config *c) {
     r.K = (int)c->top_k;
     r.T = (int)T;
     r.pitch = (int)round_up(c->experts, 8);
-    r.sigmoids = c->sigmoid_scores;
+    r.sigmoids = (c->router == SIGMOID_SCORES);
     r.renormalize = c->renormalize;
     r.scale = (float)c->routed_scale;
     r.N = B * T;

@@ -100,7 +100,8 @@ static void fuzz_safetensors(Bytes input) {
     Run *run = new_run(3, (char *[]){"", "--config=sample", "--steps=0"});
     run->setup = set_up_cpu(&run->options, &run->saved, &cpu_backend, SIZE_MAX);
     create_model(run);
-    checkpoint_load(run->device, saved_type(&run->options.model), "model", false);
+    const Config stored = as_saved(run->options.model);
+    checkpoint_load(run->device, &stored, "model", false);
     run_finish(run);
 }
 

@@ -42,7 +42,11 @@ typedef struct {
     bool per_machine;    // a path that may differ between ranks, whose content they compare instead
     const char *key;     // a model flag's key in config.json: see moe/model/model_flags.inc
     bool required;       // a config.json must have that key
+    bool by_family;      // its default is the model family's
+    bool keeps_tensors;  // it changes no tensor's shape, so it may differ from the model of --init
 } Flag;
+
+#define BY_MODEL_TYPE "" // as a `key`: it depends on the model's type
 
 #define FOR_FLAGS(flag, table)                                                     \
     for (const Flag *(flag) = (table); (flag) < (table) + LENGTH(table); (flag)++) \
@@ -172,7 +176,8 @@ static inline void print_flag(FILE *f, const Flag *flag) {
     }
     fprintf(f, "  --%-18s %s", text("%s%s", flag->name, placeholders[flag->type]).s, flag->help);
     if (flag->type == CHOICE) fprintf(f, ": %s", flag_choices(flag).s);
-    fprintf(f, " [%s]\n", flag->type == SWITCH ? "off" : flag->initial ? flag->initial : "none");
+    const char *initial = flag->type == SWITCH ? "off" : flag->initial ? flag->initial : "none";
+    fprintf(f, " [%s]\n", flag->by_family ? "the family's" : initial);
 }
 
 static inline bool is_help_flag(const char *word) { return equal(word, "--help") || equal(word, "-h"); }

@@ -8,32 +8,36 @@
 #include "moe/model/backend.h"
 #include "moe/ranks/collectives.h"
 
-// One of Hugging Face's tensors, which is a matrix or a vector, and where its values are in ours.
+// One of Hugging Face's tensors, and where its values are in ours.
 typedef struct {
     char name[96];
-    Shape shape;
+    Shape shape;          // in the file
     const Tensor *tensor; // NULL for a constant that only the file has
     Slice slice;          // its place in the tensor
-    float factor;         // the file holds our values times this; for a constant, this is every element's value
+    float gain;           // our values are the file's times this
+    float constant;       // without a tensor, this is every element's value
+
+    // In fine upcycling, ours is only a block of the file's matrix.
+    size_t origin; // the element of that matrix at which the block starts
+    size_t pitch;  // the length of that matrix's rows, if they are longer than ours; or 0
 } Entry;
 
 typedef ARRAY_OF(Entry) Entries;
 
-// DeepSeekMoE is saved as a qwen2_moe, which multiplies the shared expert's output by the sigmoid of a learnt gate. We
-// have no such gate, so we save its weights as a tiny constant. The sigmoid is then exactly 1/2, and we make up for
-// that by doubling the shared expert's down_proj. The constant is not 0 because that gives NaN in llama.cpp.
-#define IDLE_GATE 0x1p-40f
+// From here on, `stored` is the model that a file holds, with the `type` that it is stored as. It differs from the
+// plan's model only under --init, by a flag that changes no tensor, a new selection bias, or upcycling.
+static Config as_saved(Config c) {
+    c.type = (int)(saved_type(&c) - model_types);
+    return c;
+}
 
-// Returns Hugging Face's name for one matrix of t. `part` is its name in the tensor table, where * stands for which
-// MLP it is: an expert such as "experts.3.", the shared experts, or a dense layer's.
-static Text entry_name(const Config *c, const ModelType *type, const Tensor *t, const char *part, const char *expert) {
-    if (t->place == OUTER) return text("%s", part);
-    // When upcycling, the file has no experts, and each of ours reads the layer's one MLP.
-    const bool dense = !type->key.experts || !is_moe_layer(c, t->layer);
-    Text name = replace(part, "*", dense ? "" : t->place == PER_EXPERT ? expert : "shared_experts.");
+// Returns Hugging Face's name for a tensor of a layer. `name` is as in the tensor table, and `mlp` replaces its *.
+static Text name_in_layer(const Config *stored, size_t layer, const char *name, const char *mlp) {
+    const ModelType *type = &model_types[stored->type];
+    Text renamed = replace(name, "*", is_moe_layer(stored, layer) ? mlp : "");
     for (size_t i = 0; i < LENGTH(type->renames) && type->renames[i][0]; i++)
-        name = replace(name.s, type->renames[i][0], type->renames[i][1]);
-    return text("model.layers.%zu.%s", t->layer, name.s);
+        renamed = replace(renamed.s, type->renames[i][0], type->renames[i][1]);
+    return text("model.layers.%zu.%s", layer, renamed.s);
 }
 
 static void add_entry(Entries *list, const char *name, Entry entry) {
@@ -42,79 +46,180 @@ static void add_entry(Entries *list, const char *name, Entry entry) {
     PUSH(*list, entry);
 }
 
-// Lists the tensors that a qwen2_moe has and we do not: that gate, and biases on q, k and v, which are zero.
-static void add_qwen2_constants(Entries *list, const Config *c) {
+static Shape stacked_shape(const Tensor *t) {
+    return (Shape){.rank = 3, .sizes = {t->count, t->size / t->count / t->cols, t->cols}};
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// What a type has and the model has not
+
+// DeepSeekMoE is saved as a qwen2_moe, which multiplies the shared expert's output by the sigmoid of a learnt gate. For
+// a model without that gate, we save its weights as a tiny constant. The sigmoid is then exactly 1/2, and we make up
+// for that by doubling the shared expert's down_proj. The constant is not 0 because that gives NaN in llama.cpp.
+#define IDLE_GATE 0x1p-40f
+
+static bool has_idle_gate(const Config *stored) {
+    return model_types[stored->type].always_has_shared_gate && !stored->shared_gate;
+}
+
+static void add_constant(Entries *list, const Config *stored, size_t layer, const char *name, Shape shape,
+                         float value) {
+    const size_t count = shape.sizes[0] * (shape.rank == 2 ? shape.sizes[1] : 1);
+    add_entry(list, name_in_layer(stored, layer, name, "shared_experts.").s,
+              (Entry){.shape = shape, .slice.count = count, .constant = value});
+}
+
+// Files of moments have only the empty tensors among these.
+static void add_constants(Entries *list, const Config *c, State state) {
+    const ModelType *type = &model_types[c->type];
     for (size_t layer = 0; layer < c->layers; layer++) {
-        for (const char *p = "qkv"; *p; p++) {
-            size_t width = *p == 'q' ? q_width(c) : kv_width(c);
-            add_entry(list, text("model.layers.%zu.self_attn.%c_proj.bias", layer, *p).s,
-                      (Entry){.shape = vector_shape(width), .slice.count = width, .factor = 0});
+        if (state == WEIGHTS && type->always_has_qkv_bias) {
+            add_constant(list, c, layer, "self_attn.q_proj.bias", vector_shape(q_width(c)), 0);
+            add_constant(list, c, layer, "self_attn.k_proj.bias", vector_shape(k_width(c)), 0);
+            add_constant(list, c, layer, "self_attn.v_proj.bias", vector_shape(v_width(c)), 0);
         }
-        if (is_moe_layer(c, layer))
-            add_entry(list, text("model.layers.%zu.mlp.shared_expert_gate.weight", layer).s,
-                      (Entry){.shape = matrix_shape(1, c->dim), .slice.count = c->dim, .factor = IDLE_GATE});
+        if (!is_moe_layer(c, layer)) continue;
+        if (state == WEIGHTS && has_idle_gate(c))
+            add_constant(list, c, layer, "mlp.shared_expert_gate.weight", matrix_shape(1, c->dim), IDLE_GATE);
+        if (type->always_has_shared_mlp && !c->shared_experts) {
+            add_constant(list, c, layer, "mlp.*gate_proj.weight", matrix_shape(0, c->dim), 0);
+            add_constant(list, c, layer, "mlp.*up_proj.weight", matrix_shape(0, c->dim), 0);
+            add_constant(list, c, layer, "mlp.*down_proj.weight", matrix_shape(c->dim, 0), 0);
+        }
     }
 }
 
-// Lists what a file of this state holds, in order. The moments have the same entries as the weights, except that they
-// lack the selection bias, which AdamW does not update, and qwen2_moe's constants and doubling.
-static Entries list_entries(const Plan *plan, const ModelType *type, State state) {
+// Tells the weights of Qwen's own qwen2_moe from those of a DeepSeekMoE that was saved as one.
+static bool uses_biases_or_gates(const char *path) {
+    Archive a = archive_open(path);
+    bool used = false;
+    for (const Stored *t = a.tensors.at; t < a.tensors.at + a.tensors.count; t++) {
+        if (t->type == OTHER_TYPE || !(ends_with(t->name, "_proj.bias") || ends_with(t->name, "expert_gate.weight")))
+            continue;
+        float values[256];
+        const size_t count = min_size(LENGTH(values), t->bytes / (t->type == F32 ? 4 : 2));
+        archive_read(values, &a, t, 0, count);
+        for (size_t i = 0; i < count; i++) used |= fabsf(values[i]) > IDLE_GATE;
+    }
+    archive_close(&a);
+    return used;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Upcycling, which moe/run/upcycling.h explains
+
+// Returns G, the number of routed experts that make one copy of the dense MLP.
+static size_t routed_slices(const Config *c, const Config *dense) {
+    return (dense->dense_dim - shared_width(c)) / c->expert_dim;
+}
+
+// Points the entry of a shared or routed expert's matrix at its slice of the dense MLP's.
+static Entry upcycled_entry(Entry e, size_t expert, const Config *c, const Config *dense) {
+    const Tensor *t = e.tensor;
+    const size_t G = routed_slices(c, dense);
+    const size_t first = t->place == PER_EXPERT ? shared_width(c) + expert % G * c->expert_dim : 0; // hidden channel
+    if (IS_TENSOR(t, mlp_up) || IS_TENSOR(t, expert_up)) {
+        e.shape = matrix_shape(dense->dense_dim, c->dim);
+        e.origin = first * c->dim;
+    } else if (IS_TENSOR(t, mlp_down) || IS_TENSOR(t, expert_down)) {
+        e.shape = matrix_shape(c->dim, dense->dense_dim);
+        e.origin = first;
+        e.pitch = t->cols < dense->dense_dim ? dense->dense_dim : 0;
+        if (t->place == PER_EXPERT) e.gain = (float)((double)G / c->routed_scale);
+        else if (c->shared_gate) e.gain = 2; // the gate starts at sigmoid(0)
+    }
+    return e;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The entries of a file
+
+static bool is_stored(const Tensor *t, const Config *stored, State state) {
+    if (IS_TENSOR(t, router_bias)) return state == WEIGHTS && stored->selection_bias;
+    return stored->experts || !(IS_TENSOR(t, router) || IS_TENSOR(t, shared_gate));
+}
+
+// Lists what a file of this state holds, in order. The moments have the names and shapes of their weights.
+static Entries list_entries(const Plan *plan, const Config *stored, State state) {
+    const ModelType *type = &model_types[stored->type];
     Entries list = {0};
-    bool qwen2 = state == WEIGHTS && type->has_idle_tensors;
     FOR_TENSORS(t, plan->tensors) {
-        if (t->updater != ADAMW && state != WEIGHTS) continue;
-        if (IS_TENSOR(t, router) && !type->key.experts) continue;
+        if (!is_stored(t, stored, state)) continue;
+        if (t->place == PER_EXPERT && type->stacked[0]) {
+            add_entry(&list, name_in_layer(stored, t->layer, type->stacked[IS_TENSOR(t, expert_down)], "").s,
+                      (Entry){.shape = stacked_shape(t), .tensor = t, .slice.count = t->size, .gain = 1});
+            continue;
+        }
+        const bool in_moe_layer = t->place != OUTER && is_moe_layer(&plan->config, t->layer);
         FOR_MATRICES(m, t) {
-            Text name = entry_name(&plan->config, type, t, m.name, text("experts.%zu.", m.expert).s);
-            Shape shape = t->is_vector ? vector_shape(m.rows) : matrix_shape(m.rows, t->cols);
-            float factor = qwen2 && strstr(name.s, "shared_expert.down_proj") ? 2 : 1;
-            add_entry(&list, name.s, (Entry){.shape = shape, .tensor = t, .slice = m.slice, .factor = factor});
+            const Text mlp = t->place == PER_EXPERT ? text("experts.%zu.", m.expert) : text("shared_experts.");
+            const Shape shape = t->is_vector ? vector_shape(m.rows) : matrix_shape(m.rows, t->cols);
+            Entry e = {.shape = shape, .tensor = t, .slice = m.slice, .gain = 1};
+            if (in_moe_layer && IS_TENSOR(t, mlp_down) && state == WEIGHTS && has_idle_gate(stored)) e.gain = 0.5f;
+            if (in_moe_layer && !stored->experts) e = upcycled_entry(e, m.expert, &plan->config, stored);
+            add_entry(&list, t->place == OUTER ? m.name : name_in_layer(stored, t->layer, m.name, mlp.s).s, e);
         }
     }
-    if (qwen2) add_qwen2_constants(&list, &plan->config);
+    add_constants(&list, stored, state);
     return list;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Reading. A tensor that is missing, left over or misshapen is an error.
 
-// transformers can also stack a layer's experts in two tensors, which are then laid out as ours are.
-static const Stored *find_stacked(Archive *a, const Tensor *t) {
-    if (t->place != PER_EXPERT) return NULL;
-    Text name =
-        text("model.layers.%zu.mlp.experts.%s", t->layer, IS_TENSOR(t, expert_down) ? "down_proj" : "gate_up_proj");
-    return archive_find(a, name.s, (Shape){.rank = 3, .sizes = {t->count, t->size / t->count / t->cols, t->cols}});
+// Returns the other name that an entry may be stored under. Of two tied tensors, safetensors' save_model keeps only the
+// head. transformers 5 has its own names for some, which it saves under save_original_format=False.
+static Text other_name(const Config *c, const Entry *e) {
+    static const char *const in_version_5[][2] = {{"block_sparse_moe.gate.", "mlp.gate."},
+                                                  {"router.layer.", "router."},
+                                                  {"input_linear.weight", "experts.gate_up_proj"},
+                                                  {"output_linear.weight", "experts.down_proj"}};
+    if (c->tie_embeddings && equal(e->name, "model.embed_tokens.weight")) return text("lm_head.weight");
+    Text name = text("%s", e->name);
+    for (size_t i = 0; i < LENGTH(in_version_5); i++) name = replace(name.s, in_version_5[i][0], in_version_5[i][1]);
+    return name;
 }
 
-// Returns the other name that an entry may be stored under. Of two tied tensors, safetensors' save_model keeps only the
-// head. transformers 5 has its own name for Mixtral's router, which it saves under save_original_format=False.
-static Text other_name(const Config *c, const Entry *e) {
-    if (c->tie_embeddings && equal(e->name, "model.embed_tokens.weight")) return text("lm_head.weight");
-    return replace(e->name, "block_sparse_moe.gate.", "mlp.gate.");
+// Finds an entry in the file. Version 5 may also have stacked a layer's experts in two tensors, which are laid out as
+// ours are. The entry's origin is then moved to its place in those.
+static const Stored *find_entry(Archive *a, Entry *e, const Config *c) {
+    const Stored *stored = archive_find(a, e->name, e->shape);
+    if (!stored) stored = archive_find(a, other_name(c, e).s, e->shape);
+    if (stored || !e->tensor || e->tensor->place != PER_EXPERT) return stored;
+    e->origin = e->slice.first;
+    const char *which = IS_TENSOR(e->tensor, expert_down) ? "down_proj" : "gate_up_proj";
+    return archive_find(a, text("model.layers.%zu.mlp.experts.%s", e->tensor->layer, which).s,
+                        stacked_shape(e->tensor));
+}
+
+// Reads a part of an entry, which is counted in elements of our tensor.
+static void read_slice(float *values, Archive *a, const Stored *stored, const Entry *e, Slice slice) {
+    const size_t width = e->pitch ? e->tensor->cols : SIZE_MAX; // of the runs that are adjacent in the file too
+    for (size_t done = 0, count; done < slice.count; done += count) {
+        const size_t at = slice.first + done - e->slice.first;
+        count = min_size(slice.count - done, width - at % width);
+        archive_read(values + done, a, stored, e->origin + at / width * e->pitch + at % width, count);
+    }
 }
 
 // Gives the model the part of an entry that this rank holds. A constant is only checked. `values` is scratch memory.
-static void read_entry(Device d, State state, Archive *a, const Entry *e, const char *path, float *values) {
-    const Stored *stored = archive_find(a, e->name, e->shape);
-    if (!stored) stored = archive_find(a, other_name(&d.plan->config, e).s, e->shape);
-    size_t origin = stored ? e->slice.first : 0; // where the stored tensor starts in ours
-    if (!stored && e->tensor && e->tensor->size) stored = find_stacked(a, e->tensor);
-    if (!stored && (!e->slice.count || !e->factor)) return; // an empty tensor or a bias of zeros may be left out
+static void read_entry(Device d, State state, Archive *a, Entry e, const char *path, float *values) {
+    const Config *c = &d.plan->config;
+    const Stored *stored = find_entry(a, &e, c);
+    if (!stored && !e.tensor && e.constant == 0) return; // an empty tensor or a bias of zeros may be left out
     if (!stored)
-        die("%s has no %s; use the config.json that came with these weights, or copy them again", path, e->name);
+        die("%s has no %s; use the config.json that came with these weights, or copy them again", path, e.name);
+    if (e.constant && !c->shared_experts) return; // it gates nothing
 
-    Slice rest = e->tensor ? intersect(e->slice, local_slice(d.plan, state, e->tensor)) : e->slice;
-    while (rest.count) {
-        Slice slice = take_slice(&rest);
-        archive_read(values, a, stored, slice.first - origin, slice.count);
+    for (Slice rest = e.tensor ? intersect(e.slice, local_slice(d.plan, state, e.tensor)) : e.slice; rest.count;) {
+        const Slice slice = take_slice(&rest);
+        read_slice(values, a, stored, &e, slice);
         for (size_t i = 0; i < slice.count; i++) {
-            if (e->tensor) values[i] /= e->factor;
-            else if (!(fabsf(values[i]) <= e->factor))
-                die("%s: %s is in use, and train_moe computes no attention biases or gate on the shared expert; use a "
-                    "model without them",
-                    path, e->name);
+            if (e.tensor) values[i] *= e.gain;
+            else if (!(fabsf(values[i]) <= e.constant))
+                die("%s: %s is in use, and a deepseek_moe has no such weights; use --family qwen2_moe", path, e.name);
         }
-        if (e->tensor) d.backend->write(d.model, state, e->tensor, slice, values);
+        if (e.tensor) d.backend->write(d.model, state, e.tensor, slice, values);
     }
 }
 
@@ -143,20 +248,36 @@ static uint64_t archive_digest(const Archive *a) {
     return digest;
 }
 
-static void read_state(Device d, State state, const ModelType *type, const char *path) {
+static bool is_for_multi_token_prediction(const char *name, const Config *c) {
+    if (!starts_with(name, "model.layers.")) return false;
+    const size_t layer = strtoull(name + strlen("model.layers."), NULL, 10);
+    return layer >= c->layers && layer - c->layers < c->prediction_layers;
+}
+
+static void check_nothing_is_left(const Archive *a, const Config *stored, const char *path) {
+    size_t skipped = 0;
+    for (const Stored *t = a->tensors.at; t < a->tensors.at + a->tensors.count; t++) {
+        if (t->used || ends_with(t->name, "rotary_emb.inv_freq")) continue; // older transformers saved this table
+        if (!is_for_multi_token_prediction(t->name, stored))
+            die("%s has %.200s, which this model has no place for; use the config.json that came with it", path,
+                t->name);
+        skipped++;
+    }
+    if (skipped)
+        printf("note        %zu tensors from layer %zu on are for multi-token prediction, and are neither trained nor "
+               "saved\n",
+               skipped, stored->layers);
+}
+
+static void read_state(Device d, State state, const Config *stored, const char *path) {
     Archive a = archive_open(path);
     if (world.ranks > 1 && !same_as_rank_0(archive_digest(&a)))
         die("%s is not the same here as on rank 0; give every rank the same files", path);
-    Entries entries = list_entries(d.plan, type, state);
+    Entries entries = list_entries(d.plan, stored, state);
     float *values = allocate(SLICE_LIMIT, sizeof *values);
-    for (size_t i = 0; i < entries.count; i++) read_entry(d, state, &a, &entries.at[i], path, values);
+    for (size_t i = 0; i < entries.count; i++) read_entry(d, state, &a, entries.at[i], path, values);
     if (d.plan->config.tie_embeddings) check_tied_head(&a, &d.plan->config, path, values);
-    for (size_t i = 0; i < a.tensors.count; i++) {
-        const Stored *t = &a.tensors.at[i];
-        if (!t->used && !ends_with(t->name, "rotary_emb.inv_freq")) // older versions of transformers saved this table
-            die("%s has %.200s, which this model has no place for; use the config.json that came with it", path,
-                t->name);
-    }
+    check_nothing_is_left(&a, stored, path);
     free(values);
     free(entries.at);
     archive_close(&a);
@@ -192,7 +313,7 @@ static uint64_t write_entries(Device d, State state, const Entry *entries, size_
             Slice slice = take_slice(&rest);
             size_t offset = start + (slice.first - e->slice.first) * sizeof *values;
             if (e->tensor) d.backend->read(d.model, state, e->tensor, slice, values);
-            for (size_t j = 0; j < slice.count; j++) values[j] = e->tensor ? values[j] * e->factor : e->factor;
+            for (size_t j = 0; j < slice.count; j++) values[j] = e->tensor ? values[j] / e->gain : e->constant;
             write_shared(&f, values, slice.count * sizeof *values, offset);
             sum += checksum(values, slice.count * sizeof *values, offset);
         }
@@ -219,7 +340,8 @@ static size_t file_end(Entries list, size_t first, size_t limit) {
 // and several files, with names such as model-00001-of-00003.safetensors. Beyond 100 GB the files grow in size instead
 // of in number, so that a reader can hold them all open.
 static void write_state(Device d, State state, const char *folder, const char *name, JsonWriter *checksums) {
-    Entries list = list_entries(d.plan, saved_type(&d.plan->config), state);
+    const Config stored = as_saved(d.plan->config);
+    Entries list = list_entries(d.plan, &stored, state);
     size_t total = 0, files = 0;
     for (size_t i = 0; i < list.count; i++) total += entry_bytes(&list.at[i]);
     const size_t limit = max_size(1000000000, total / 100);

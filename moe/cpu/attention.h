@@ -9,13 +9,40 @@
 #include "moe/base/threads.h"
 #include "moe/cpu/gemm.h"
 #include "moe/cpu/simd.h"
-#include "moe/model/config.h"
 
 enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
 static_assert(SPAN % LANES == 0, "a span of keys is whole sets of lanes");
 
-// The floats of scratch that each thread needs: two transposed operands and two tiles.
-static size_t attention_scratch(size_t D) { return 2 * (D + SPAN) * LANES; }
+// One of q, k and v, or its gradient, as (B, T, heads, D). A token's heads are adjacent, and `pitch` floats from the
+// next token's, so the three may be parts of one buffer.
+typedef struct {
+    float *at;
+    size_t pitch;
+    size_t heads, D;
+} Heads;
+
+typedef struct {
+    Heads q, k, v, out; // q and k have the same D, as do v and out; q and out have the same heads, as do k and v
+    float *lse;         // (B, heads, T)
+    size_t B, T;
+    float scale;    // of the scores
+    float *scratch; // attention_scratch floats for each thread
+} Attention;
+
+typedef struct {
+    Heads dq, dk, dv, dout;
+    float *delta; // (B, heads, T) scratch
+    float *dkv;   // (B, heads, T, k.D + v.D) scratch: each query head's part of dk, and then of dv
+} AttentionGradients;
+
+static float *head_at(Heads x, size_t token, size_t head) { return x.at + token * x.pitch + head * x.D; }
+
+// A thread needs two transposed operands and two tiles.
+static size_t attention_scratch(size_t qk_dim, size_t v_dim) { return (qk_dim + v_dim + 2 * SPAN) * LANES; }
+
+static float *own_scratch(const Attention *a) {
+    return a->scratch + thread_index() * attention_scratch(a->q.D, a->v.D);
+}
 
 // out (D, LANES) = x (lanes, D).T, padded with zeros. The rows of x are `stride` apart.
 static void transpose_to_lanes(float *out, const float *x, size_t stride, size_t lanes, size_t D) {
@@ -70,46 +97,44 @@ static void scale_row(float *x, float factor, size_t n) {
     for (size_t i = 0; i < n; i += VL) vput(x + i, vget(x + i, n - i) * factor, n - i);
 }
 
-// A task is up to LANES queries of one head of one sequence. Scratch: attention_scratch(D) floats for each thread.
-static void attention_forward(float *out, float *lse, float *scratch, const float *qkv, size_t B, size_t T,
-                              const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), KV = kv_width(c), W = qkv_width(c);
-    size_t heads_per_key = c->heads / c->kv_heads;
+// A task is up to LANES queries of one head of one sequence.
+static void attention_forward(Attention a) {
+    size_t T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
+    size_t heads_per_key = heads / a.k.heads;
     size_t tasks_per_head = ceil_div(T, LANES);
-    float scale = 1 / sqrtf((float)D);
 #pragma omp parallel for schedule(dynamic)
-    for (size_t task = 0; task < B * c->heads * tasks_per_head; task++) {
+    for (size_t task = 0; task < a.B * heads * tasks_per_head; task++) {
         size_t head = task / tasks_per_head; // among those of all sequences
-        size_t b = head / c->heads;
-        size_t h = head % c->heads;
+        size_t b = head / heads;
+        size_t h = head % heads;
         size_t first = (tasks_per_head - 1 - task % tasks_per_head) * LANES; // late queries take longest, so go first
         size_t queries = min_size(LANES, T - first);
-        const float *k = qkv + b * T * W + Q + h / heads_per_key * D;
-        const float *v = k + KV;
+        const float *k = head_at(a.k, b * T, h / heads_per_key);
+        const float *v = head_at(a.v, b * T, h / heads_per_key);
 
-        float *q = scratch + thread_index() * attention_scratch(D); // (D, LANES)
-        float *p = q + D * LANES;                                   // (SPAN, LANES)
-        float *sum = p + SPAN * LANES;                              // (LANES, D) the output, not yet divided by total
+        float *q = own_scratch(&a);    // (D, LANES)
+        float *p = q + D * LANES;      // (SPAN, LANES)
+        float *sum = p + SPAN * LANES; // (LANES, Dv) the output, not yet divided by total
         OnlineSoftmax state = {0};
         for (size_t i = 0; i < LANES; i++) state.max[i] = -INFINITY;
-        transpose_to_lanes(q, qkv + (b * T + first) * W + h * D, W, queries, D);
-        memset(sum, 0, queries * D * sizeof *sum);
+        transpose_to_lanes(q, head_at(a.q, b * T + first, h), a.q.pitch, queries, D);
+        memset(sum, 0, queries * Dv * sizeof *sum);
 
         for (size_t key = 0; key < first + queries; key += SPAN) {
             size_t keys = min_size(SPAN, first + queries - key);
-            tile_products(p, k + key * W, W, q, keys, D);
+            tile_products(p, k + key * a.k.pitch, a.k.pitch, q, keys, D);
             // The causal mask hides key j from the queries before it.
             for (size_t j = max_size(key, first); j < key + keys; j++)
                 for (size_t i = 0; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
-            online_softmax_update(&state, p, keys, scale);
+            online_softmax_update(&state, p, keys, a.scale);
             if (key > 0)
-                for (size_t i = 0; i < queries; i++) scale_row(sum + i * D, state.rescale[i], D);
-            add_to_lanes(sum, D, p, v + key * W, W, queries, keys, D);
+                for (size_t i = 0; i < queries; i++) scale_row(sum + i * Dv, state.rescale[i], Dv);
+            add_to_lanes(sum, Dv, p, v + key * a.v.pitch, a.v.pitch, queries, keys, Dv);
         }
         for (size_t i = 0; i < queries; i++) {
-            float *row = out + (b * T + first + i) * Q + h * D;
-            for (size_t d = 0; d < D; d++) row[d] = sum[i * D + d] / state.total[i];
-            lse[head * T + first + i] = state.max[i] + logf(state.total[i]);
+            float *row = head_at(a.out, b * T + first + i, h);
+            for (size_t d = 0; d < Dv; d++) row[d] = sum[i * Dv + d] / state.total[i];
+            a.lse[head * T + first + i] = state.max[i] + logf(state.total[i]);
         }
     }
 }
@@ -117,37 +142,35 @@ static void attention_forward(float *out, float *lse, float *scratch, const floa
 // ---------------------------------------------------------------------------------------------------------------------
 // Backward. Here the keys are the lanes.
 
-// One query head of one sequence. Each pointer is to its position 0.
-typedef struct {
-    const float *q, *k, *v;   // rows are W apart
-    const float *dout;        // rows are Q apart
-    const float *lse, *delta; // (T)
-    float *dq;                // rows are W apart
-    float *dkv;               // (T, 2 D) this head's part of dk, and then of dv
-} AttentionHead;
-
-// Adds the gradients that come from one tile: up to LANES keys from `key`, and the queries from `query` up to `end`.
-static void attention_backward_tile(AttentionHead h, float *scratch, size_t key, size_t query, size_t end, size_t T,
-                                    const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c);
+// Adds the gradients that come from one tile of one query head, which is counted among those of all sequences. The tile
+// has up to LANES keys from `key`, and the queries from `query` up to `end`.
+static void attention_backward_tile(const Attention *a, const AttentionGradients *g, size_t head, size_t key,
+                                    size_t query, size_t end) {
+    size_t T = a->T, D = a->q.D, Dv = a->v.D;
+    size_t b = head / a->q.heads;
+    size_t h = head % a->q.heads;
+    size_t key_head = h / (a->q.heads / a->k.heads);
     size_t keys = min_size(LANES, T - key);
     size_t queries = end - query;
-    float scale = 1 / sqrtf((float)D);
-    float *k = scratch;           // (D, LANES)
-    float *v = k + D * LANES;     // (D, LANES)
-    float *p = v + D * LANES;     // (SPAN, LANES) q @ k.T, and then P
-    float *ds = p + SPAN * LANES; // (SPAN, LANES) dP, and then dS / sqrt(D)
+    float scale = a->scale;
+    const float *q = head_at(a->q, b * T + query, h);
+    const float *k = head_at(a->k, b * T + key, key_head);
+    const float *dout = head_at(g->dout, b * T + query, h);
+    float *k_lanes = own_scratch(a);      // (D, LANES)
+    float *v_lanes = k_lanes + D * LANES; // (Dv, LANES)
+    float *p = v_lanes + Dv * LANES;      // (SPAN, LANES) q @ k.T, and then P
+    float *ds = p + SPAN * LANES;         // (SPAN, LANES) dP, and then dS * scale
 
-    transpose_to_lanes(k, h.k + key * W, W, keys, D);
-    transpose_to_lanes(v, h.v + key * W, W, keys, D);
-    tile_products(p, h.q + query * W, W, k, queries, D);
-    tile_products(ds, h.dout + query * Q, Q, v, queries, D);
+    transpose_to_lanes(k_lanes, k, a->k.pitch, keys, D);
+    transpose_to_lanes(v_lanes, head_at(a->v, b * T + key, key_head), a->v.pitch, keys, Dv);
+    tile_products(p, q, a->q.pitch, k_lanes, queries, D);
+    tile_products(ds, dout, g->dout.pitch, v_lanes, queries, Dv);
     // The causal mask hides from query j the keys after it.
     for (size_t j = query; j < min_size(end, key + LANES); j++)
         for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
     for (size_t j = 0; j < queries; j++) {
-        float lse = h.lse[query + j];
-        float delta = h.delta[query + j];
+        float lse = a->lse[head * T + query + j];
+        float delta = g->delta[head * T + query + j];
         for (size_t at = j * LANES; at < (j + 1) * LANES; at += VL) {
             Vec probability = vexp(vload(p + at) * scale - lse);
             vstore(p + at, probability);
@@ -155,54 +178,41 @@ static void attention_backward_tile(AttentionHead h, float *scratch, size_t key,
         }
     }
 
-    float *dk = h.dkv + key * 2 * D;
+    float *dk = g->dkv + (head * T + key) * (D + Dv);
     float *dv = dk + D;
-    add_to_lanes(dk, 2 * D, ds, h.q + query * W, W, keys, queries, D);
-    add_to_lanes(dv, 2 * D, p, h.dout + query * Q, Q, keys, queries, D);
+    add_to_lanes(dk, D + Dv, ds, q, a->q.pitch, keys, queries, D);
+    add_to_lanes(dv, D + Dv, p, dout, g->dout.pitch, keys, queries, Dv);
     Strided ds_rows = {.at = ds, .row_stride = LANES, .col_stride = 1};
-    gemm_in_cache(h.dq + query * W, W, true, ds_rows, h.k + key * W, W, queries, D, keys);
+    gemm_in_cache(head_at(g->dq, b * T + query, h), g->dq.pitch, true, ds_rows, k, a->k.pitch, queries, D, keys);
 }
+
+static void zero_heads(Heads x, size_t token) { memset(head_at(x, token, 0), 0, x.heads * x.D * sizeof *x.at); }
 
 // Each head's causal triangle is cut into squares of SPAN queries by SPAN keys, which are taken a diagonal at a time.
 // No two squares of a diagonal share a query or a key, so they run in parallel without atomics, and one pass gives all
 // three gradients in a fixed order.
-// Scratch: delta (B, heads, T), dkv (B, heads, T, 2 D), and attention_scratch(D) floats for each thread.
-static void attention_backward(float *dqkv, float *delta, float *dkv, float *scratch, const float *dout,
-                               const float *out, const float *lse, const float *qkv, size_t B, size_t T,
-                               const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), KV = kv_width(c), W = qkv_width(c), heads = c->heads;
-    size_t heads_per_key = heads / c->kv_heads;
+static void attention_backward(Attention a, AttentionGradients g) {
+    size_t B = a.B, T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
+    size_t heads_per_key = heads / a.k.heads;
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++) {
-        memset(dqkv + n * W, 0, W * sizeof *dqkv);
-        memset(dkv + n * 2 * Q, 0, 2 * Q * sizeof *dkv);
+        zero_heads(g.dq, n);
+        zero_heads(g.dk, n);
+        zero_heads(g.dv, n);
+        memset(g.dkv + n * heads * (D + Dv), 0, heads * (D + Dv) * sizeof *g.dkv);
         for (size_t h = 0; h < heads; h++)
-            delta[(n / T * heads + h) * T + n % T] = dot(dout + n * Q + h * D, out + n * Q + h * D, D);
+            g.delta[(n / T * heads + h) * T + n % T] = dot(head_at(g.dout, n, h), head_at(a.out, n, h), Dv);
     }
 
     for (size_t lag = 0; lag < T; lag += SPAN) { // on this diagonal, a square's queries start `lag` after its keys
         size_t squares = ceil_div(T - lag, SPAN);
 #pragma omp parallel for schedule(dynamic)
         for (size_t task = 0; task < B * heads * squares; task++) {
-            size_t head = task / squares; // among those of all sequences
-            size_t b = head / heads;
-            size_t h = head % heads;
-            size_t q_at = b * T * W + h * D;
-            size_t k_at = b * T * W + Q + h / heads_per_key * D;
-            AttentionHead one = {.q = qkv + q_at,
-                                 .k = qkv + k_at,
-                                 .v = qkv + k_at + KV,
-                                 .dout = dout + b * T * Q + h * D,
-                                 .lse = lse + head * T,
-                                 .delta = delta + head * T,
-                                 .dq = dqkv + q_at,
-                                 .dkv = dkv + head * T * 2 * D};
-            float *own_scratch = scratch + thread_index() * attention_scratch(D);
             size_t first_key = task % squares * SPAN;
             size_t first_query = first_key + lag;
             size_t end = min_size(first_query + SPAN, T);
             for (size_t key = first_key; key < min_size(first_key + SPAN, T); key += LANES)
-                attention_backward_tile(one, own_scratch, key, max_size(first_query, key), end, T, c);
+                attention_backward_tile(&a, &g, task / squares, key, max_size(first_query, key), end);
         }
     }
 
@@ -210,10 +220,8 @@ static void attention_backward(float *dqkv, float *delta, float *dkv, float *scr
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++)
         for (size_t h = 0; h < heads; h++) {
-            const float *part = dkv + ((n / T * heads + h) * T + n % T) * 2 * D;
-            float *dk = dqkv + n * W + Q + h / heads_per_key * D;
-            float *dv = dk + KV;
-            add_to(dk, part, D);
-            add_to(dv, part + D, D);
+            const float *part = g.dkv + ((n / T * heads + h) * T + n % T) * (D + Dv);
+            add_to(head_at(g.dk, n, h / heads_per_key), part, D);
+            add_to(head_at(g.dv, n, h / heads_per_key), part + D, Dv);
         }
 }

@@ -12,6 +12,7 @@
 #include "moe/model/dispatch.h"
 #include "moe/model/optimizer.h"
 #include "moe/model/plan.h"
+#include "moe/model/rope.h"
 #include "moe/model/sharding.h"
 #include "moe/model/tensors.h"
 
@@ -90,6 +91,13 @@ static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
     l->received_x = activation(m, m->capacity.received * m->c->dim);
 }
 
+static void allocate_latents(Model *m, Layer *l, size_t N) {
+    l->q_latent = activation(m, N * m->c->q_rank);
+    l->q_normed = activation(m, N * m->c->q_rank);
+    l->kv_latent = activation(m, N * m->c->kv_rank);
+    l->kv_normed = activation(m, N * m->c->kv_rank);
+}
+
 static void allocate_activations(Model *m) {
     const Config *c = m->c;
     size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim;
@@ -103,12 +111,14 @@ static void allocate_activations(Model *m) {
             l->attn_in = activation(m, N * C);
             l->qkv = activation(m, N * qkv_width(c));
             l->rotated = activation(m, N * qkv_width(c));
-            l->attended = activation(m, N * q_width(c));
+            l->attended = activation(m, N * attended_width(c));
             l->lse = activation(m, N * c->heads);
             l->middle = activation(m, N * C);
             l->mlp_in = activation(m, N * C);
             l->mlp_h = activation(m, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
             if (share || is_moe_layer(c, i)) allocate_routed(m, l, B, N);
+            if (c->shared_gate) l->shared_gates = activation(m, N);
+            if (c->kv_rank) allocate_latents(m, l, N);
         }
         l->x = activation(m, N * C);
         l->routing.ids = activation(m, N * c->top_k);
@@ -131,28 +141,39 @@ static void allocate_scratch(Model *m) {
     size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c)); // a and dh serve both kinds of MLP
     m->s.a = scratch(m, hidden);
     m->s.y = scratch(m, R * C);
-    m->s.tiles = scratch(m, thread_count() * attention_scratch(c->head_dim));
+    m->s.tiles = scratch(m, thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
     m->s.logits = scratch(m, min_size(N, HEAD_ROWS) * c->vocab);
     m->s.per_token = scratch(m, 2 * N);
     m->s.destinations = scratch(m, sent_tokens);
     m->s.sent = allocate_token_buffers(m, sent_tokens);
     m->s.received = allocate_token_buffers(m, received_tokens);
+    if (c->kv_rank) {
+        m->s.latent_q = scratch(m, N * q_width(c));
+        m->s.expanded = scratch(m, N * expanded_width(c));
+        m->s.kr = scratch(m, N * c->rope_dim);
+    }
     if (!m->plan->train) return;
 
+    size_t larger_rank = max_size(c->q_rank, c->kv_rank);
+    size_t shared_gates = c->shared_gate ? N : 0;
     m->s.sent_dout = scratch(m, sent_tokens * C);
     m->s.received_dout = scratch(m, received_tokens * C);
     m->dstream = scratch(m, N * C);
     m->dnormed = scratch(m, N * C);
     m->s.dh = scratch(m, 2 * hidden);
-    m->s.dgate_parts = scratch(m, R * ceil_div(c->expert_dim, GEMM_COLUMNS));
+    m->s.dgate_parts = scratch(
+        m, max_size(R * ceil_div(c->expert_dim, GEMM_COLUMNS), shared_gates * ceil_div(shared_width(c), GEMM_COLUMNS)));
     m->s.dgates = scratch(m, N * K);
     m->s.dlogits = scratch(m, N * c->experts);
-    m->s.dattended = scratch(m, N * q_width(c));
+    m->s.dattended = scratch(m, N * attended_width(c));
     m->s.dqkv = scratch(m, N * qkv_width(c));
     m->s.delta = scratch(m, N * c->heads);
-    m->s.dkv = scratch(m, N * 2 * q_width(c));
-    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(C, qkv_width(c)));
+    m->s.dkv = scratch(m, N * (q_width(c) + attended_width(c)));
+    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(max_size(C, larger_rank), qkv_width(c)));
     m->s.order = scratch(m, N);
+    m->s.dshared_logits = scratch(m, shared_gates);
+    m->s.dlatent = scratch(m, N * larger_rank);
+    m->s.dlatent_normed = scratch(m, N * larger_rank);
 }
 
 // Measuring and creating share this code, so the estimate of memory is exact.
@@ -164,14 +185,14 @@ static Model *model_build(const Plan *plan, bool measure_only) {
     allocate_activations(m);
     allocate_scratch(m);
     allocate_buckets(m);
-    m->rope_table = arena_take(&m->arena, FOR_WEIGHTS, plan->seq_len * m->c->head_dim);
+    m->rope_table = arena_take(&m->arena, FOR_WEIGHTS, plan->seq_len * rotary_width(m->c));
     return m;
 }
 
 static void *model_create(const Plan *plan) {
     Model *m = model_build(plan, false);
     point_into_buckets(m);
-    fill_rope_table(m->rope_table, plan->seq_len, m->c->head_dim, m->c->rope_theta);
+    fill_rope_table(m->rope_table, plan->seq_len, m->c);
     return m;
 }
 

@@ -218,7 +218,7 @@ static void allocate_scratch(Model *m) {
     take(s.dattended, N * q_width(c));
     take(s.dqkv, N * qkv_width(c));
     take(s.delta, B * c->heads * padded_length(m->plan->seq_len));
-    take(s.chunk_dw, ceil_div(N, CHUNK) * max_size(C, q_width(c) + kv_width(c)));
+    take(s.chunk_dw, ceil_div(N, CHUNK) * max_size(C, q_width(c) + k_width(c)));
 }
 
 static Model *model_build(const Plan *plan, bool measure_only) {
@@ -253,7 +253,7 @@ static void *model_create(const Plan *plan) {
     const Layer &l = m->layers[0];
     prepare_attention(m->attention, attention_of(l.attended, l.lse, l.rotated, l.qkv, plan->seq_len, m->c));
     std::vector<float> rope_table(plan->seq_len * m->c->head_dim);
-    fill_rope_table(rope_table.data(), plan->seq_len, m->c->head_dim, m->c->rope_theta);
+    fill_rope_table(rope_table.data(), plan->seq_len, m->c);
     copy(m->rope_table, rope_table.data(), rope_table.size());
     zero(m->totals, totals_length(m->c));
     finish_work();

@@ -257,7 +257,7 @@ static __global__ void difference_kernel(float *squares, const bf16 *got, const 
 // Dies unless two routes, each of which has run, agree but for rounding. Rounding makes a relative error of a few parts
 // in 2^8, in L2 norm.
 static void compare_attention(const AttentionBench &got, AttentionBench &want, const Config *c) {
-    const size_t N = got.B * got.forward.T, Q = q_width(c), KV = kv_width(c), W = qkv_width(c);
+    const size_t N = got.B * got.forward.T, Q = q_width(c), KV = k_width(c), W = qkv_width(c);
     float *squares = want.zeros<float>(2 * N);
     auto compare = [&](const char *name, const bf16 *a, const bf16 *b, size_t pitch, size_t width) {
         double *totals = want.zeros<double>(2);

@@ -86,6 +86,11 @@ static inline Text gpu_shape_problem(const Config *c) {
     } widths[] = {{.flag = "dim", .width = c->dim},
                   {.flag = "expert-dim", .width = c->expert_dim},
                   {.flag = "dense-dim", .width = c->dense_dim}};
+    const bool multiplied =
+        c->embedding_scale != 1 || c->attention_scale || c->residual_scale != 1 || c->logit_divisor != 1;
+    if (c->kv_rank || c->qkv_bias || c->shared_gate || c->rotary_fraction != 1 || c->expert_groups > 1 || multiplied ||
+        c->shared_dim || (c->selection_bias && c->router == SOFTMAX_SCORES))
+        return text("a part of this model has no GPU kernel; change the model");
     if (c->head_dim != 32 && c->head_dim != 64 && c->head_dim != 128)
         return text("heads of %zu have no GPU kernel; make --head-dim 32, 64 or 128", c->head_dim);
     for (size_t i = 0; i < LENGTH(widths); i++)

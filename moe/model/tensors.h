@@ -29,7 +29,7 @@ enum { VECTOR = 0 }; // in the column `cols`: the tensor has one dimension
 // A tensor is one or more matrices of shape (rows, cols), stacked so that one GEMM serves them all. Each matrix has its
 // Hugging Face name, in which * becomes "experts.N." for a routed expert, "shared_experts." for the MLP of an MoE
 // layer, and nothing in a dense layer. A row may use the config c, and what list_tensors defines:
-//   V vocabulary   C channels   Q, KV the widths of all query heads and of all key (or value) heads
+//   V vocabulary   C channels   Q, K, U the widths of all heads of q, of k and of v   A that of attention's output
 //   E experts      H an expert's width   M the width of the MLP that every token meets
 // clang-format off
 #define PARAMETERS(X)                                                                                            \
@@ -39,13 +39,13 @@ enum { VECTOR = 0 }; // in the column `cols`: the tensor has one dimension
                    {"model.embed_tokens.weight", V})                                                             \
     X(attn_norm,   PER_LAYER,  true,       ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
                    {"input_layernorm.weight", C})                                                                \
-    X(qkv,         PER_LAYER,  true,       NORMAL,       true,  IN_BF16,   ADAMW,          C,                    \
-                   {"self_attn.q_proj.weight", Q}, {"self_attn.k_proj.weight", KV},                              \
-                   {"self_attn.v_proj.weight", KV})                                                              \
+    X(qkv,         PER_LAYER,  !latent,    NORMAL,       true,  IN_BF16,   ADAMW,          C,                    \
+                   {"self_attn.q_proj.weight", Q}, {"self_attn.k_proj.weight", K},                               \
+                   {"self_attn.v_proj.weight", U})                                                               \
     X(qk_norm,     PER_LAYER,  c->qk_norm, ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
                    {"self_attn.q_norm.weight", qk_norm_width(c, Q)},                                             \
-                   {"self_attn.k_norm.weight", qk_norm_width(c, KV)})                                            \
-    X(attn_out,    PER_LAYER,  true,       DEPTH_SCALED, true,  IN_BF16,   ADAMW,          Q,                    \
+                   {"self_attn.k_norm.weight", qk_norm_width(c, K)})                                             \
+    X(attn_out,    PER_LAYER,  true,       DEPTH_SCALED, true,  IN_BF16,   ADAMW,          A,                    \
                    {"self_attn.o_proj.weight", C})                                                               \
     X(mlp_norm,    PER_LAYER,  true,       ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
                    {"post_attention_layernorm.weight", C})                                                       \
@@ -64,7 +64,24 @@ enum { VECTOR = 0 }; // in the column `cols`: the tensor has one dimension
     X(final_norm,  OUTER,      true,       ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
                    {"model.norm.weight", C})                                                                     \
     X(head,        OUTER,      untied,     NORMAL,       true,  IN_BF16,   ADAMW,          C,                    \
-                   {"lm_head.weight", V})
+                   {"lm_head.weight", V})                                                                        \
+    /* The default model has none of the rest. The last six replace qkv under latent attention. */               \
+    X(qkv_bias,    PER_LAYER,  c->qkv_bias, ZEROS,       false, IN_FP32,   ADAMW,          VECTOR,               \
+                   {"self_attn.q_proj.bias", Q}, {"self_attn.k_proj.bias", K}, {"self_attn.v_proj.bias", U})     \
+    X(shared_gate, PER_LAYER,  gated,      NORMAL,       true,  IN_FP32,   ADAMW,          C,                    \
+                   {"mlp.shared_expert_gate.weight", 1})                                                         \
+    X(q_down,      PER_LAYER,  c->q_rank,  NORMAL,       true,  IN_BF16,   ADAMW,          C,                    \
+                   {"self_attn.q_a_proj.weight", c->q_rank})                                                     \
+    X(q_down_norm, PER_LAYER,  c->q_rank,  ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
+                   {"self_attn.q_a_layernorm.weight", c->q_rank})                                                \
+    X(q_up,        PER_LAYER,  latent,     NORMAL,       true,  IN_BF16,   ADAMW,          q_input,              \
+                   {c->q_rank ? "self_attn.q_b_proj.weight" : "self_attn.q_proj.weight", Q})                     \
+    X(kv_down,     PER_LAYER,  latent,     NORMAL,       true,  IN_BF16,   ADAMW,          C,                    \
+                   {"self_attn.kv_a_proj_with_mqa.weight", c->kv_rank + c->rope_dim})                            \
+    X(kv_down_norm, PER_LAYER, latent,     ONES,         false, IN_FP32,   ADAMW,          VECTOR,               \
+                   {"self_attn.kv_a_layernorm.weight", c->kv_rank})                                              \
+    X(kv_up,       PER_LAYER,  latent,     NORMAL,       true,  IN_BF16,   ADAMW,          c->kv_rank,           \
+                   {"self_attn.kv_b_proj.weight", expanded_width(c)})
 // clang-format on
 
 // A pointer for each row of the table, as in w.router. It is NULL where a layer has no such tensor.
@@ -113,7 +130,7 @@ typedef struct {
 // Whether a tensor is of one row of the table, as in IS_TENSOR(t, router).
 #define IS_TENSOR(t, name) ((t)->field == offsetof(Weights, name))
 
-// VECTOR is told from a width of 0 by its spelling, since a matrix can be empty.
+// VECTOR is told from a width of 0 by its spelling, since the row of a tensor that is not present may have one.
 #define AS_TENSOR(name, place, present, init, decay, precision, updater, cols, ...) \
     {#name,                                                                         \
      offsetof(Weights, name),                                                       \
@@ -129,13 +146,17 @@ typedef struct {
 
 // Lists a model's tensors layer by layer, with the OUTER ones last.
 static inline Tensors list_tensors(const Config *c) {
-    const size_t V = c->vocab, C = c->dim, Q = q_width(c), KV = kv_width(c), E = c->experts, H = c->expert_dim;
+    const size_t V = c->vocab, C = c->dim, E = c->experts, H = c->expert_dim;
+    const size_t Q = q_width(c), K = k_width(c), U = v_width(c), A = attended_width(c);
+    const size_t q_input = c->q_rank ? c->q_rank : C;
+    const bool latent = c->kv_rank > 0;
     const size_t table_rows = sizeof(Weights) / sizeof(float *);
     Tensors list = {.at = (Tensor *)allocate((c->layers + 1) * table_rows, sizeof(Tensor))};
     for (size_t layer = 0; layer <= c->layers; layer++) {
         const size_t M = mlp_width(c, layer);
         const bool moe = is_moe_layer(c, layer);
-        const bool mlp = !moe || c->shared_tensors;
+        const bool mlp = M > 0;
+        const bool gated = moe && c->shared_gate;
         const bool biased = moe && c->selection_bias;
         const bool untied = !c->tie_embeddings;
         const Tensor table[] = {PARAMETERS(AS_TENSOR)};

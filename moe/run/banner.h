@@ -8,12 +8,18 @@
 
 static void print_model(const Run *run) {
     const Config *c = &run->setup.plan.config;
-    printf("model       %s: %zu layers of width %zu, ", c->experts ? families[c->family].name : saved_type(c)->name,
-           c->layers, c->dim);
+    const ModelType *type = saved_type(c);
+    printf("model       %s: %zu layers of width %zu, ",
+           c->experts || is_own_type(type) ? families[c->family].name : type->name, c->layers, c->dim);
     if (c->experts) printf("top-%zu of %zu experts of width %zu", c->top_k, c->experts, c->expert_dim);
     else printf("dense MLPs of width %zu", c->dense_dim);
     if (c->shared_experts) printf(", %zu shared", c->shared_experts);
     if (c->experts && c->dense_layers) printf(", the first %zu dense", c->dense_layers);
+    if (c->kv_rank) printf(", latent attention");
+    if (is_own_type(type))
+        printf("\nsaved as    train_moe, since no type of this family can express it; load it with "
+               "trust_remote_code=True");
+    else if (c->experts && !equal(type->name, families[c->family].name)) printf("\nsaved as    %s", type->name);
     printf("\nparameters  %s in total, %s active for each token\n",
            human_count((double)run->setup.plan.tensors.params).s,
            human_count((double)run->setup.plan.tensors.active_params).s);

@@ -3,71 +3,64 @@
 //
 // A function whose name ends in _problem returns "the cause; the remedy", or "" if all is well.
 #pragma once
-#include "moe/model/families.h"
+#include "moe/model/rope.h"
 #include "moe/run/options.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The model
 
-// A family's checkpoints must be able to express the model.
-static Text type_problem(const Config *c) {
-    const Family *f = &families[c->family];
-    const ModelType *type = saved_type(c);
-    if (!type) return text("--family %s has no dense model; raise --experts", f->name);
-    if (c->shared_experts && !c->experts) return text("a dense model has no --shared-experts; use --shared-experts 0");
-    if (c->shared_experts && !has_shared_experts(f))
-        return text("--family %s has no --shared-experts; use --shared-experts 0", f->name);
-    if (c->experts && c->dense_layers && !has_dense_layers(f))
-        return text("--family %s has no --dense-layers; use --dense-layers 0", f->name);
-    if (c->routed_scale != 1 && !has_routed_scale(f))
-        return text("--family %s has no --routed-scale; use --routed-scale 1", f->name);
-    if (type->heads_make_dim && q_width(c) != c->dim)
-        return text("--family %s needs --heads x --head-dim to equal --dim; use --dim %zu", f->name, q_width(c));
-    if (type->heads_divide_dim && c->dim % c->heads)
-        return text("a dense --family %s (%s) needs --heads to divide --dim; use --dim %zu", f->name, type->name,
-                    round_up(c->dim, c->heads));
+static Text top_1_problem(const Options *o, const Config *c) {
+    if (!o->steps || c->top_k != 1 || !c->renormalize) return (Text){""};
+    return text("with --top-k 1, renormalising makes the only gate 1, so the router could not learn from the text; use "
+                "--renormalize=false%s",
+                c->experts > 1 ? ", or use --top-k 2" : "");
+}
+
+static Text attention_problem(const Config *c) {
+    if (c->heads % c->kv_heads)
+        return text("--kv-heads %zu does not divide --heads %zu; use --kv-heads %zu", c->kv_heads, c->heads,
+                    gcd(c->kv_heads, c->heads));
+    if (c->kv_rank && !c->v_dim) return text("--v-dim is 0; use --v-dim auto");
+    if (c->kv_rank && (!c->rope_dim || c->rope_dim % 2))
+        return text("--rope-dim is %zu, and RoPE turns pairs of channels; use --rope-dim %zu", c->rope_dim,
+                    c->rope_dim / 2 * 2 + 2);
+    if (c->kv_rank) return (Text){""};
+    if (c->head_dim % 2 && c->rotary_fraction == 1)
+        return text("--head-dim %zu is odd, and RoPE turns pairs of channels; use --head-dim %zu", c->head_dim,
+                    c->head_dim + 1);
+    if (!rotary_width(c) || rotary_width(c) % 2) {
+        const size_t even = min_size(rotary_width(c) / 2 * 2 + 2, c->head_dim / 2 * 2);
+        return text("--rotary-fraction %g is %zu of a head's channels, and RoPE turns pairs; use --rotary-fraction %g",
+                    c->rotary_fraction, rotary_width(c), fmin(((double)even + 0.5) / (double)c->head_dim, 1));
+    }
     return (Text){""};
 }
 
-static Text bias_problem(const Options *o, const Config *c) {
-    if (!(o->bias_rate > 0) || c->selection_bias) return (Text){""}; // "auto" is NaN
-    return text("--family %s has no selection bias for --bias-rate to move; use --bias-rate 0",
-                families[c->family].name);
-}
-
-static Text top_1_problem(const Options *o, const Config *c) {
-    if (!o->steps || c->top_k != 1 || !c->renormalize) return (Text){""};
-    return text("with --top-k 1, --family %s renormalises the only gate to 1, so the router could not learn from the "
-                "text; use --top-k 2%s",
-                families[c->family].name, c->experts < 2 ? " --experts 2" : "");
-}
-
-// Returns the first problem that another family might not have.
-static Text family_problem(const Options *o, const Config *c) {
-    Text problem = type_problem(c);
-    if (!*problem.s) problem = bias_problem(o, c);
-    if (!*problem.s) problem = top_1_problem(o, c);
-    return problem;
+static Text group_problem(const Config *c) {
+    if (c->experts % c->expert_groups)
+        return text("--expert-groups %zu does not divide --experts %zu; use --expert-groups %zu", c->expert_groups,
+                    c->experts, gcd(c->expert_groups, c->experts));
+    if (c->top_groups > c->expert_groups)
+        return text("--top-groups %zu is more than --expert-groups %zu; use --top-groups auto", c->top_groups,
+                    c->expert_groups);
+    if (c->top_k > c->top_groups * (c->experts / c->expert_groups))
+        return text("--top-groups %zu have fewer experts than --top-k %zu; use --top-groups auto", c->top_groups,
+                    c->top_k);
+    return (Text){""};
 }
 
 enum { MAX_EXPERTS_IN_ALL = 1 << 17 }; // each is three tensors in a checkpoint, which may list MAX_TENSORS
 
 static Text shape_problem(const Config *c) {
-    if (c->heads % c->kv_heads)
-        return text("--kv-heads %zu does not divide --heads %zu; use --kv-heads %zu", c->kv_heads, c->heads,
-                    gcd(c->kv_heads, c->heads));
-    if (c->head_dim % 2)
-        return text("--head-dim %zu is odd, and RoPE turns pairs of channels; use --head-dim %zu%s", c->head_dim,
-                    c->head_dim + 1,
-                    saved_type(c)->heads_make_dim ? text(" --dim %zu", c->heads * (c->head_dim + 1)).s : "");
+    if (*attention_problem(c).s) return attention_problem(c);
+    if (c->shared_experts && !c->experts) return text("a dense model has no --shared-experts; use --shared-experts 0");
     if (c->experts && !c->top_k)
-        return text("--top-k 0 gives a token no expert; raise --top-k%s",
-                    has_dense_model(&families[c->family]) ? ", or for a dense model use --experts 0" : "");
+        return text("--top-k 0 gives a token no expert; raise --top-k, or for a dense model use --experts 0");
     if (c->top_k > c->experts)
         return text("--top-k %zu is more than --experts %zu; use --experts %zu", c->top_k, c->experts, c->top_k);
     if (c->experts && c->dense_layers >= c->layers)
         return text("--dense-layers %zu leaves none of --layers %zu with experts; use --dense-layers %zu, or for a "
-                    "dense model --experts 0 in a family that has one",
+                    "dense model --experts 0",
                     c->dense_layers, c->layers, c->layers - 1);
     if (c->experts && !c->expert_dim) return text("--expert-dim is 0; use --expert-dim auto");
     if (c->dense_layers && !c->dense_dim) return text("--dense-dim is 0; raise --dense-dim");
@@ -76,28 +69,13 @@ static Text shape_problem(const Config *c) {
                     MAX_EXPERTS_IN_ALL, MAX_EXPERTS_IN_ALL / moe_layers(c));
     if (3. * (double)c->layers * (double)c->experts * (double)c->expert_dim * (double)c->dim > 1e15)
         return text("the experts would have over 1e15 parameters; lower --experts");
-    return (Text){""};
+    return group_problem(c);
 }
 
 static int cause_length(Text problem) { return (int)strcspn(problem.s, ";"); }
 
 static void refuse_problem(Text problem) {
     if (*problem.s) die("%s", problem.s);
-}
-
-// Fresh weights may also change their family, so the message names those that would take the model as it is.
-static void check_fresh_family(const Options *o, const Config *c) {
-    const Text problem = family_problem(o, c);
-    if (!*problem.s) return;
-    Text others = {""};
-    for (int family = 0; family < NUM_FAMILIES; family++) {
-        Config other = *c;
-        other.family = family;
-        apply_family(&other);
-        if (family == c->family || *family_problem(o, &other).s) continue;
-        others = text("%s%s%s", others.s, *others.s ? " or " : ", or use --family ", families[family].name);
-    }
-    die("%s%s", problem.s, others.s);
 }
 
 // No flag can change a saved model, so a problem that it has gets another remedy.
@@ -112,10 +90,10 @@ static void check_ranges(const Config *c) {
         if (is_model_flag(flag)) flag_set(&parsed, flag, flag_get(c, flag).s);
 }
 
-// choose_model has checked the family by now, since the remedy for that depends on where the weights come from.
-static void check_model(const Config *c) {
+static void check_model(const Options *o, const Config *c) {
     check_ranges(c);
     refuse_problem(shape_problem(c));
+    refuse_problem(top_1_problem(o, c));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -136,6 +114,10 @@ static void check_layout(const Options *o) {
 }
 
 static void check_training(const Options *o) {
+    if (o->model.window && o->seq_len > o->model.window)
+        die("--seq-len %zu is longer than the model's sliding window, which train_moe does not compute; use --seq-len "
+            "%zu",
+            o->seq_len, o->model.window);
     if (o->min_lr > o->lr && o->schedule != CONSTANT)
         die("--min-lr %g is above --lr %g; use --min-lr auto", o->min_lr, o->lr);
 }

@@ -14,24 +14,45 @@ static void real_default(double *field, double value) {
 
 // `vocab` is the tokenizer's size.
 static Config with_model_defaults(Config c, size_t vocab) {
-    const size_t like_deepseek = c.experts && c.shared_tensors; // it has one shared expert, and one dense layer
+    const Family *family = &families[c.family];
     if (c.head_dim == AUTO && c.dim % c.heads)
         die("--heads %zu does not divide --dim %zu; change one, or give --head-dim", c.heads, c.dim);
-    count_default(&c.head_dim, c.dim / c.heads);
-    count_default(&c.kv_heads, c.heads % 2 ? c.heads : c.heads / 2);
     count_default(&c.vocab, vocab);
+    count_default(&c.head_dim, c.dim / c.heads);
+    count_default(&c.kv_rank, family->latent_attention ? round_up(ceil_div(c.dim, 4), 8) : 0);
+    count_default(&c.rope_dim, round_up(c.head_dim / 2, 2));
+    count_default(&c.v_dim, c.head_dim);
+    count_default(&c.kv_heads, c.heads % 2 || c.kv_rank ? c.heads : c.heads / 2);
     count_default(&c.expert_dim, c.dim);
-    count_default(&c.shared_experts, like_deepseek);
-    count_default(&c.dense_layers, c.layers > 1 ? like_deepseek : 0);
-    count_default(&c.dense_dim, ((c.top_k ? c.top_k : 2) + c.shared_experts) * c.expert_dim);
+    count_default(&c.shared_experts, c.experts ? family->defaults.shared_experts : 0);
+    count_default(&c.dense_layers, c.layers > 1 ? family->defaults.dense_layers : 0);
+    count_default(&c.dense_dim, (c.top_k ? c.top_k : 2) * c.expert_dim + shared_width(&c));
+    const size_t group_size = max_size(c.experts / c.expert_groups, 1);
+    const size_t needed_groups = min_size(ceil_div(c.top_k, group_size), c.expert_groups);
+    count_default(&c.top_groups, max_size(ceil_div(c.expert_groups, 2), needed_groups));
+    return without_unused_settings(c);
+}
 
-    // Sizes that nothing uses become 0, so that equal models have equal configs.
-    if (!c.experts) {
-        c.dense_layers = c.layers;
-        c.top_k = 0;
-        c.expert_dim = 0;
-    }
-    if (!c.dense_layers) c.dense_dim = 0;
+// Gives the flags that a family sets its values, unless they were typed.
+static Config with_family_defaults(Config c, const Options *o) {
+    const Config defaults = with_neutral_values(families[c.family].defaults);
+    FOR_OPTIONS(flag)
+        if (flag->by_family && !row_was_typed(o, flag)) flag_copy(&c, &defaults, flag);
+    c.selection_bias = defaults.selection_bias;
+    return c;
+}
+
+static bool keeps_tensors(const Flag *flag) { return flag->keeps_tensors; }
+
+// Changes a model by those of the typed flags for which `applies` is true. Sizes that followed from a changed one
+// become "auto" again.
+static Config with_typed_flags(Config before, const Options *o, bool (*applies)(const Flag *)) {
+    Config c = before;
+    FOR_OPTIONS(flag)
+        if (applies(flag) && row_was_typed(o, flag)) flag_copy(&c, o, flag);
+    if (c.expert_groups != before.expert_groups && !was_typed(o, &o->model.top_groups)) c.top_groups = AUTO;
+    if (c.kv_rank && c.heads != before.heads && !was_typed(o, &o->model.kv_heads)) c.kv_heads = AUTO;
+    if (c.shared_experts != before.shared_experts || c.expert_dim != before.expert_dim) c.shared_dim = 0;
     return c;
 }
 
@@ -39,7 +60,7 @@ static Config with_model_defaults(Config c, size_t vocab) {
 static Options with_training_defaults(Options o, Config model) {
     o.model = model;
     real_default(&o.aux_loss, families[model.family].aux_loss);
-    real_default(&o.bias_rate, families[model.family].bias_rate);
+    real_default(&o.bias_rate, model.selection_bias ? families[model.family].bias_rate : 0);
 
     // Adam's best learning rate falls about as 1 / width. docs/learning.md has the runs behind 0.25 and 0.5.
     const double lr_times_width = o.init ? 0.05 : model.tie_embeddings ? 0.25 : 0.5;
@@ -48,7 +69,8 @@ static Options with_training_defaults(Options o, Config model) {
     count_default(&o.warmup, min_size(o.steps / 20, 2000));
     count_default(&o.decay_steps, o.steps / 5);
 
-    count_default(&o.seq_len, o.init && model.max_positions ? min_size(model.max_positions, 2048) : 128);
+    const size_t length = o.init && model.max_positions ? min_size(model.max_positions, 2048) : 128;
+    count_default(&o.seq_len, model.window ? min_size(length, model.window) : length);
     if (o.steps || !model.max_positions) o.model.max_positions = max_size(model.max_positions, o.seq_len);
     return o;
 }

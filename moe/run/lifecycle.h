@@ -16,7 +16,7 @@
 static void decide_model_and_flags(Run *run, FILE *notes) {
     const Options merged = merge_flags(&run->typed, &run->saved);
     run->model = choose_model(&merged, &run->saved, notes);
-    check_model(&run->model.config);
+    check_model(&merged, &run->model.config);
 
     run->options = with_training_defaults(merged, run->model.config);
     if (*run->model.tokenizer_beside_data.s) run->options.tokenizer = run->model.tokenizer_beside_data.s;

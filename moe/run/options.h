@@ -50,9 +50,9 @@ static const Flag option_table[] = {
 #include "moe/model/model_flags.inc"
 #define AT(field) offsetof(Options, field)
     // name            type    field              default  help, then least and most
+    {"Start from"},
     {"config",         PATH,   AT(config),        NULL,    "take the flags above from this Hugging Face config.json",
                        .on_resume = FROM_CHECKPOINT},
-    {"Start from"},
     {"init",           PATH,   AT(init),          NULL,    "take the weights of this model folder or run; with --experts, upcycle a dense one",
                        .on_resume = FIRST_START},
     {"resume",         SWITCH, AT(resume),        "false", "go on from the newest intact checkpoint in --out, if there is one",
@@ -60,7 +60,7 @@ static const Flag option_table[] = {
     {"Balancing"},
     {"aux-loss",       REAL,   AT(aux_loss),      "auto",  "weight of the balancing loss; auto is the family's", 0, 1e6},
     {"z-loss",         REAL,   AT(z_loss),        "0.001", "weight of the router's z-loss", 0, 1e6},
-    {"bias-rate",      REAL,   AT(bias_rate),     "auto",  "step of the selection bias; auto is the family's", 0, 1e6},
+    {"bias-rate",      REAL,   AT(bias_rate),     "auto",  "step of the selection bias, which any model gets if this is above 0; auto is the family's", 0, 1e6},
     {"Data"},
     {"data",           PATH,   AT(data),          NULL,    "text, records or tokens: a file, folder or quoted glob; else our own source",
                        .per_machine = true},
@@ -153,6 +153,19 @@ static bool writes_output(const Options *o) { return o->steps || o->out; }
 // ---------------------------------------------------------------------------------------------------------------------
 // The command line
 
+// Prints the flags that turn a model with no switch on into one of this family.
+static void print_family(const Family *family) {
+    const Config plain = with_neutral_values((Config){0});
+    const Config defaults = with_neutral_values(family->defaults);
+    printf("  %-20s", family->name);
+    FOR_FLAGS(flag, model_flags)
+        if (flag_differs(&defaults, &plain, flag))
+            printf(" --%s%s", flag->name, flag->type == SWITCH ? "" : text(" %s", flag_get(&defaults, flag).s).s);
+    if (family->latent_attention) printf(" --kv-rank DIM/4");
+    if (family->bias_rate) printf(" --bias-rate %g", family->bias_rate);
+    printf(" --aux-loss %g\n", family->aux_loss);
+}
+
 static void print_help(void) {
     puts("Trains a Mixture-of-Experts language model.\n\n"
          "Usage: train_moe [--flag value | --flag=value]...     Of two equal flags, the later wins.\n\n"
@@ -166,8 +179,9 @@ static void print_help(void) {
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
     for (size_t row = 0; row < LENGTH(option_table); row++) print_flag(stdout, &option_table[row]);
     fputs(HELP_AND_VERSION, stdout);
-    puts("\nFamilies:");
-    for (size_t i = 0; i < NUM_FAMILIES; i++) printf("  %-20s %s\n", families[i].name, describe_family(&families[i]).s);
+    puts("\nFamilies. Unless its line says otherwise, a family has a softmax router, --routed-scale 1, and none of the "
+         "rest:");
+    for (size_t i = 0; i < NUM_FAMILIES; i++) print_family(&families[i]);
 }
 
 // A field of Config whose row was in this file would not be saved in config.json, and so would be lost on a resume.

@@ -23,13 +23,21 @@ static void write_printed(FILE *f, Bytes *printed, const char *folder, const cha
     free(printed->at);
 }
 
-// Writes all but the tensors: config.json, the tokenizer's files, and trainer/state.json.
+// The PyTorch class of our own model type. The Makefile turns moe/checkpoint/modeling_train_moe.py into these bytes.
+static const unsigned char modeling_source[] = {
+#include "modeling.inc"
+};
+
+// Writes all but the tensors: config.json and any class for it, the tokenizer's files, and trainer/state.json.
 static void write_descriptions(JsonWriter *checksums, const char *folder, TrainerState state) {
     const Tokenizer *tokenizer = state.tokenizer;
     Bytes printed;
     FILE *f = print_into(&printed);
     config_write(f, &state.plan->config, tokenizer, state.options->aux_loss);
     write_printed(f, &printed, folder, "config.json");
+    if (is_own_type(saved_type(&state.plan->config)))
+        write_file(text("%s/" MODELING_FILE, folder).s,
+                   (Bytes){.at = (char *)modeling_source, .size = sizeof modeling_source});
 
     if (tokenizer->size)
         write_listed(checksums, folder, tokenizer_files[TOKENIZER_JSON], tokenizer->files[TOKENIZER_JSON]);
@@ -74,8 +82,8 @@ static void check_can_open(const char *folder) {
     archive_close(&a);
 }
 
-static void checkpoint_load(Device d, const ModelType *type, const char *folder, bool with_moments) {
+static void checkpoint_load(Device d, const Config *stored, const char *folder, bool with_moments) {
     for (State s = WEIGHTS; s < NUM_STATES; s++)
         if (state_files[s] && (s == WEIGHTS || with_moments))
-            read_state(d, s, type, text("%s/%s", folder, state_files[s]).s);
+            read_state(d, s, stored, text("%s/%s", folder, state_files[s]).s);
 }

@@ -94,8 +94,7 @@ static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
     const Text problem = gpu_shape_problem(&o->model);
     if (!*problem.s) return problem;
     if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);
-    const bool dim_follows = saved_type(&o->model)->heads_make_dim;
-    return text("%s%s", problem.s, dim_follows ? ", with --dim equal to --heads x --head-dim" : "");
+    return problem;
 }
 
 // Plans the run, tries the kernels in a child process, opens the card, and chooses the kernels. If the run cannot be on

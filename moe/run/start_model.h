@@ -9,123 +9,123 @@
 #include "moe/run/defaults.h"
 #include "moe/run/resume.h"
 #include "moe/run/save.h"
+#include "moe/run/upcycling.h"
 #include "tokenizer/tokenizer.h"
 
 typedef struct {
     Config config;
-    Tokenizer tokenizer;          // empty if nothing has named one
-    Text tokenizer_beside_data;   // the folder that it was found in, if it came with the token files; or ""
-    Text origin;                  // the folder that the weights come from, or "" for fresh weights
-    const ModelType *origin_type; // this says how the tensors are named there
+    Tokenizer tokenizer;        // empty if nothing has named one
+    Text tokenizer_beside_data; // the folder that it was found in, if it came with the token files; or ""
+    Text origin;                // the folder that the weights come from, or "" for fresh weights
+    Config stored;              // the model that is there
 } ChosenModel;
 
-// Upcycling makes an MoE from a dense model's weights (Komatsuzaki et al. 2023, "Sparse Upcycling").
 static bool is_upcycled(const ChosenModel *model) {
-    return *model->origin.s && model->config.experts && !model->origin_type->key.experts;
+    return *model->origin.s && model->config.experts && !model->stored.experts;
+}
+
+// A typed --family says how to read a model type that two families share.
+static const char *typed_family(const Options *o) {
+    return was_typed(o, &o->model.family) ? families[o->model.family].name : NULL;
+}
+
+// Any model gets a selection bias if --bias-rate asks for one. It starts at 0, and so changes nothing at first.
+static Config completed(Config c, const Options *o, size_t vocab) {
+    c.selection_bias |= o->bias_rate > 0; // "auto" is NaN
+    return with_model_defaults(c, vocab);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // A model with fresh weights
 
 static Config config_of_flags(const Options *o, size_t vocab) {
-    Config c = o->model;
+    Config c = with_neutral_values(with_family_defaults(o->model, o));
     c.norm_eps = 1e-6;
-    apply_family(&c);
-    return with_model_defaults(c, vocab);
+    c.rope_interleaved = true;
+    return completed(c, o, vocab);
 }
 
-// Returns the model of --config, changed by any model flags that were typed.
-static Config config_of_file(const Options *o, size_t vocab) {
+// Returns the model of --config, changed by any model flags that were typed. `family` is as in a ConfigFile.
+static Config config_of_file(const Options *o, size_t vocab, const char *family) {
     refuse_hub_name("--config", o->config, " --include config.json");
     const Text path = is_folder(o->config) ? text("%s/config.json", o->config) : text("%s", o->config);
     Json *json = json_read(path.s);
-    const Config base = config_read((ConfigFile){.json = json, .path = path.s});
+    const Config base = config_read((ConfigFile){.json = json, .path = path.s, .family = family});
     json_free(json);
 
+    // Fresh weights have seen no positions, but a scaled RoPE is defined by how many it is for.
     Config c = base;
-    c.max_positions = 0; // fresh weights have seen no positions
-    if (!base.experts) { // it says nothing of experts, in case --experts adds some
+    if (!base.rope_scaling.type) c.max_positions = 0;
+
+    // The file says nothing of the parts that its model lacks, in case a flag adds them.
+    if (!base.experts) {
         c.top_k = o->model.top_k;
-        c.expert_dim = AUTO;
-        c.dense_layers = AUTO;
+        c.expert_dim = c.dense_layers = AUTO;
     }
     if (!base.dense_dim) c.dense_dim = AUTO;
-    FOR_OPTIONS(flag)
-        if (is_model_flag(flag) && row_was_typed(o, flag)) flag_copy(&c, o, flag);
-    if (c.family != base.family) apply_family(&c);
-    return with_model_defaults(c, vocab);
+    if (!base.kv_rank) {
+        c.rope_dim = c.v_dim = AUTO;
+        c.rope_interleaved = true;
+    }
+    c = with_typed_flags(c, o, is_model_flag);
+    if (c.family != base.family) {
+        c = with_family_defaults(c, o);
+    } else if (!base.experts) {
+        const Config attention = c;
+        c = with_family_defaults(c, o);
+        c.qk_norm = attention.qk_norm;
+        c.qkv_bias = attention.qkv_bias;
+    }
+    return completed(c, o, vocab);
 }
 
-static ChosenModel fresh_model(const Options *o) {
+// A single gate that is renormalised is always 1, so the router could not learn from the text.
+static bool drops_renormalizing(const Options *o, const Config *c) {
+    return o->steps && c->top_k == 1 && c->renormalize && !was_typed(o, &o->model.renormalize);
+}
+
+static ChosenModel fresh_model(const Options *o, FILE *notes) {
     ChosenModel model = {0};
     if (o->data && !o->tokenizer) model.tokenizer_beside_data = tokenizer_beside(o->data, o->out);
     const char *tokenizer = *model.tokenizer_beside_data.s ? model.tokenizer_beside_data.s : o->tokenizer;
     if (tokenizer) model.tokenizer = tokenizer_at(tokenizer);
 
     const size_t vocab = tokenizer ? model.tokenizer.size : BYTE_VOCAB;
-    model.config = o->config ? config_of_file(o, vocab) : config_of_flags(o, vocab);
+    model.config = o->config ? config_of_file(o, vocab, typed_family(o)) : config_of_flags(o, vocab);
     if (model.config.vocab < model.tokenizer.size)
         die("%s has %zu ids, and the model's vocabulary only %zu; use --vocab auto", model.tokenizer.path.s,
             model.tokenizer.size, model.config.vocab);
-    check_fresh_family(o, &model.config);
+    if (drops_renormalizing(o, &model.config)) {
+        model.config.renormalize = false;
+        say(notes, "note        with --top-k 1 the gate is not renormalised, so that the router learns from the text");
+    }
     return model;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// A model with saved weights. Flags may repeat what it has, but not change it.
-
-// Each expert is a copy of the dense MLP. A token's gates sum to 1, so the model at first computes what it did before.
-static Config upcycled(Config c, const Config *flags, const char *folder) {
-    if (flags->expert_dim != AUTO && flags->expert_dim != c.dense_dim)
-        die("--expert-dim is %zu, but experts that are upcycled from %s are whole copies of its MLP, of width %zu; "
-            "use --expert-dim auto",
-            flags->expert_dim, folder, c.dense_dim);
-    c.experts = flags->experts;
-    c.top_k = flags->top_k;
-    c.expert_dim = c.dense_dim;
-    c.dense_layers = flags->dense_layers == AUTO ? 0 : flags->dense_layers;
-    return c;
-}
+// A model with saved weights. Flags may repeat what it has. Under --init, those that change no tensor may also differ.
 
 // The remedy for someone who wants a model other than the saved one.
 static const char *way_to_fresh_weights(bool resumed) {
     return resumed ? "for fresh weights give another --out and no --init" : "for fresh weights drop --init";
 }
 
+// Some flags may have shaped the saved model without being kept in it, as --top-k does a dense MLP's width.
 static void check_flags_repeat(const Options *o, const Config *saved, const char *folder, bool resumed) {
-    // Some flags may have shaped the saved model without being kept in it, as --top-k does a dense MLP's width.
-    Config asked = o->model;
-    if (!saved->experts) {
-        asked.top_k = 0;
-        asked.expert_dim = 0;
-        asked.dense_layers = saved->layers;
-    }
-    if (!saved->dense_layers) asked.dense_dim = 0;
-    FOR_FLAGS(flag, model_flags) {
-        if (!was_typed(o, (const char *)&o->model + flag->field) || equal(flag_get(&asked, flag).s, "auto")) continue;
-        if (flag_differs(&asked, saved, flag))
-            die("--%s is %s, but the model in %s has %s; drop --%s, or %s", flag->name, flag_get(&asked, flag).s,
-                folder, flag_get(saved, flag).s, flag->name, way_to_fresh_weights(resumed));
-    }
-}
-
-// Returns the name of a flag in which two models differ, or else of a key of config.json, or else "".
-static Text model_difference(const Config *a, const Config *b) {
-    FOR_FLAGS(flag, model_flags)
-        if (flag_differs(a, b, flag)) return text("%s", flag->name);
-    const Bytes x = config_fingerprint(*a);
-    const Bytes y = config_fingerprint(*b);
-    const char *line = x.at; // each has one key
-    for (size_t i = 0; x.at[i] && x.at[i] == y.at[i]; i++)
-        if (x.at[i] == '\n') line = x.at + i + 1;
-    const Text key = equal(x.at, y.at) ? (Text){""} : text("%.*s", (int)strcspn(line, ":") - 2, line + 2);
-    free(x.at);
-    free(y.at);
-    return key;
+    Config asked = *saved;
+    FOR_OPTIONS(flag)
+        if (is_model_flag(flag) && row_was_typed(o, flag) && !equal(flag_get(o, flag).s, "auto"))
+            flag_copy(&asked, o, flag);
+    asked = without_unused_settings(asked);
+    FOR_OPTIONS(flag)
+        if (is_model_flag(flag) && row_was_typed(o, flag) && flag_differs(&asked, saved, flag))
+            die("--%s is %s, but the model in %s has %s; drop --%s, or %s", flag->name, flag_get(o, flag).s, folder,
+                flag_get(saved, flag).s, flag->name, way_to_fresh_weights(resumed));
 }
 
 static void check_config_repeats(const Options *o, const Config *saved, const char *folder, bool resumed) {
-    const Config asked = config_of_file(o, saved->vocab);
+    Config asked = config_of_file(o, saved->vocab, families[saved->family].name);
+    if (drops_renormalizing(o, &asked)) asked.renormalize = saved->renormalize;
     const Text difference = model_difference(&asked, saved);
     if (*difference.s)
         die("--config %s differs in %s from the model in %s; drop --config, or %s", o->config, difference.s, folder,
@@ -163,29 +163,43 @@ static void check_embedding_fits(const Tokenizer *t, size_t vocab, const char *f
             t->path.s, t->size, folder, vocab, t->path.s);
 }
 
-static Config saved_config(const Options *o, const char *folder, ConfigFile file, bool resumed) {
-    Config c = config_read(file);
-    c = with_model_defaults(c, c.vocab);
-    check_ranges(&c);
-    refuse_saved_problem(type_problem(&c), folder, "use another model");
-    refuse_saved_problem(shape_problem(&c), folder, "use another model");
-    refuse_saved_problem(top_1_problem(o, &c), folder, "it can only be evaluated, with --init and --steps 0");
+static void note_changes(FILE *notes, const Config *c, const Config *stored) {
+    const bool upcycles = c->experts && !stored->experts;
+    FOR_FLAGS(flag, model_flags)
+        if (!upcycles && flag_differs(c, stored, flag))
+            say(notes, "changed     --%s from %s to %s", flag->name, flag_get(stored, flag).s, flag_get(c, flag).s);
+    if (!upcycles && c->selection_bias && !stored->selection_bias)
+        say(notes, "changed     --bias-rate gives the routers a selection bias, which starts at 0");
+    if (upcycles && !c->renormalize)
+        say(notes, "warning     without --renormalize, the upcycled model does not start as the dense one");
+}
 
-    if (!resumed && !c.experts && o->model.experts && was_typed(o, &o->model.experts))
-        c = with_model_defaults(upcycled(c, &o->model, folder), c.vocab);
+static Config saved_config(const Options *o, Config stored, const char *folder, bool resumed) {
+    check_ranges(&stored);
+    refuse_saved_problem(shape_problem(&stored), folder, "use another model");
+    const bool upcycles = !resumed && !stored.experts && o->model.experts && was_typed(o, &o->model.experts);
+    Config c = resumed ? stored : upcycles ? upcycled(o, stored, folder) : with_typed_flags(stored, o, keeps_tensors);
+    c = completed(c, o, c.vocab);
+    if (resumed) refuse_saved_problem(top_1_problem(o, &c), folder, "train it with --init and --renormalize=false");
     if (o->config) check_config_repeats(o, &c, folder, resumed);
     check_flags_repeat(o, &c, folder, resumed);
-    refuse_problem(family_problem(o, &c));
     return c;
 }
 
 static ChosenModel saved_model(const Options *o, const char *folder, ConfigFile file, bool resumed, FILE *notes) {
-    ChosenModel model = {.config = saved_config(o, folder, file, resumed), .origin = text("%s", folder)};
-    model.origin_type = config_type(file, NULL);
+    ChosenModel model = {.stored = config_read(file), .origin = text("%s", folder)};
+    model.config = saved_config(o, model.stored, folder, resumed);
+    note_changes(notes, &model.config, &model.stored);
     model.tokenizer = tokenizer_of_weights(o, folder, resumed, notes);
     if (!resumed) check_embedding_fits(&model.tokenizer, model.config.vocab, folder);
     adopt_model_ids(&model.tokenizer, file.json);
     return model;
+}
+
+// Only its weights tell Qwen's own qwen2_moe from a DeepSeekMoE that was saved as one.
+static const char *family_of_weights(ConfigFile file, const char *folder) {
+    if (!config_type(file)->always_has_qkv_bias || !has_weights(folder)) return NULL;
+    return uses_biases_or_gates(text("%s/" WEIGHTS_FILE, folder).s) ? "qwen2_moe" : "deepseek_moe";
 }
 
 // Only Python can read PyTorch's pickles. The command adds a file and changes none, and needs no class for the model.
@@ -210,7 +224,14 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
     if (step == SIZE_MAX && !exists(path.s))
         die("--init %s has neither a config.json nor a checkpoint; check the path", o->init);
     Json *json = json_read(path.s);
-    const ChosenModel model = saved_model(o, folder.s, (ConfigFile){.json = json, .path = path.s}, false, notes);
+    ConfigFile file = {.json = json, .path = path.s};
+    file.family = typed_family(o) ? typed_family(o) : family_of_weights(file, folder.s);
+    if (json_get(json, "quantization_config") && config_type(file))
+        die("%s: \"quantization_config\" says that the weights are quantised, and train_moe reads only F32, BF16 and "
+            "F16; "
+            "take such a copy of them, or for fresh weights of this shape drop --init and use --config %s",
+            path.s, folder.s);
+    const ChosenModel model = saved_model(o, folder.s, file, false, notes);
     json_free(json);
     if (!o->dry_run) refuse_pickles(folder.s);
     return model;
@@ -220,17 +241,15 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
 // The stage
 
 static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *notes) {
-    if (!saved->has_checkpoint) return o->init ? init_model(o, notes) : fresh_model(o);
+    if (!saved->has_checkpoint) return o->init ? init_model(o, notes) : fresh_model(o, notes);
     const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
     const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
     return saved_model(o, saved->checkpoint.s, file, true, notes);
 }
 
-// Gives all tensors their initial values, or only the routers, which are all that an upcycled model lacks.
-static void initialize_weights(Device d, uint64_t seed, bool only_routers) {
+static void initialize_weights(Device d, uint64_t seed) {
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     FOR_TENSORS(t, d.plan->tensors) {
-        if (only_routers && !IS_TENSOR(t, router)) continue;
         for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
             const Slice slice = take_slice(&rest);
             initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
@@ -242,6 +261,7 @@ static void initialize_weights(Device d, uint64_t seed, bool only_routers) {
 
 // Gives the model on the device its weights, and AdamW its moments if the run has taken a step.
 static void load_weights(Device d, const ChosenModel *model, uint64_t seed, size_t step) {
-    if (*model->origin.s) checkpoint_load(d, model->origin_type, model->origin.s, step > 0);
-    if (!*model->origin.s || is_upcycled(model)) initialize_weights(d, seed, is_upcycled(model));
+    if (*model->origin.s) checkpoint_load(d, &model->stored, model->origin.s, step > 0);
+    else initialize_weights(d, seed);
+    if (is_upcycled(model)) initialize_upcycled_routers(d, &model->stored, seed);
 }

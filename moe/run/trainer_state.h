@@ -135,6 +135,7 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     json_put_count(&w, "data_rules", state.data.rules);
     write_health((JsonWriter){.f = json_key(&w, "health")}, &state.progress.health);
     fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
+    if (is_own_type(saved_type(&state.plan->config))) fputs(", \"" MODELING_FILE "\"", f);
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (state.tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
     for (size_t i = 0; i < state.tokenizer->templates.count; i++) {

@@ -77,11 +77,16 @@ static void warn_of_unused_flags(const Run *run) {
         {"data",                           !trains && o->val_data,                        "with --steps 0 and --val-data"},
         {"data",                           !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
 
-        {"aux-loss|z-loss|bias-rate|dense-layers|gemm",
+        {"aux-loss|z-loss|bias-rate|dense-layers|gemm|router|renormalize|routed-scale|expert-groups|top-groups",
                                            !c->experts,                                   "on a dense model"},
         {"top-k|expert-dim",               !c->experts && (has_weights || was_typed(o, &c->dense_dim)),
                                                                                           "on a dense model whose width is given"},
         {"dense-dim",                      !c->dense_layers,                              "on a model without dense layers"},
+        {"shared-gate",                    !c->shared_experts,                            "on a model without shared experts"},
+        {"expert-groups|top-groups",       c->top_groups == c->expert_groups && run->typed.model.expert_groups > 1,
+                                                                                          "when a token may choose from all groups"},
+        {"q-rank|rope-dim|v-dim",          !c->kv_rank,                                   "without --kv-rank"},
+        {"rotary-fraction",                c->kv_rank > 0,                                "under latent attention, which has --rope-dim"},
 
         {"schedule|min-lr|decay-steps",    o->warmup >= o->steps,                         "in a run that ends within its --warmup"},
         {"decay-steps",                    o->schedule != WSD,                            "without --schedule wsd"},

@@ -5,57 +5,74 @@
 // ---------------------------------------------------------------------------------------------------------------------
 // Variants
 
-// The tests loop over variants: one for each row of moe/model/families.h, in order, and then a dense model.
-enum { DENSE_VARIANT = NUM_FAMILIES, NUM_VARIANTS };
+// The tests loop over variants: one for each row of moe/model/families.h, in order, then a dense model, and then two
+// mixtures of parts that only our own model type can express.
+enum { DENSE_VARIANT = NUM_FAMILIES, MIXED_VARIANT, MIXED_LATENT_VARIANT, NUM_VARIANTS };
 
-// Flags that some variant must have, and which families accept them.
+// Flags that a family is tested with.
 typedef struct {
-    const char *flags;
-    bool (*accepts)(const Family *);
+    const char *family, *flags;
 } Switches;
 
-static inline bool any_family(const Family *f) { return f != NULL; }
-static inline bool takes_any_head_dim(const Family *f) { return !f->types[0].heads_make_dim; }
-static inline bool takes_top_1(const Family *f) { return !f->renormalize; }
-static inline bool takes_both_kinds_of_mlp(const Family *f) { return has_shared_experts(f) && has_dense_layers(f); }
-
-// Deals each row of switches to the first family that accepts it and has none yet. Returns this family's flags.
-static inline Text family_flags(size_t family, const Switches *rows, size_t count) {
-    const char *dealt[NUM_FAMILIES] = {0};
-    for (const Switches *row = rows; row < rows + count; row++) {
-        size_t taker = 0;
-        while (taker < NUM_FAMILIES && (dealt[taker] || !row->accepts(&families[taker]))) taker++;
-        if (taker == NUM_FAMILIES) fail("no family is left to test %s", row->flags);
-        dealt[taker] = row->flags;
-    }
-    const Family *f = &families[family];
-    return text("--family %s%s%s%s", f->name, has_routed_scale(f) ? " --routed-scale 2.5" : "",
-                dealt[family] ? " " : "", dealt[family] ? dealt[family] : "");
+static inline const char *family_flags(size_t family, const Switches *rows, size_t count) {
+    const char *name = families[family].name;
+    for (const Switches *row = rows; row < rows + count; row++)
+        if (equal(row->family, name)) return lasting(text("--family %s %s", name, row->flags).s);
+    return lasting(text("--family %s", name).s);
 }
 
+// Only a config has Granite's multipliers and a scaled RoPE. This writes one, whose sizes flags can override.
+static inline void put_config_with_constants(void) {
+    put_text(
+        "constants.json",
+        "{\"model_type\": \"granitemoe\", \"num_hidden_layers\": 2, \"hidden_size\": 12, \"vocab_size\": 257, "
+        "\"num_attention_heads\": 2, \"num_local_experts\": 4, \"num_experts_per_tok\": 2, \"intermediate_size\": 7, "
+        "\"embedding_multiplier\": 1.7, \"attention_multiplier\": 0.25, \"residual_multiplier\": 0.6, "
+        "\"logits_scaling\": 1.3, \"rope_scaling\": {\"rope_type\": \"yarn\", \"factor\": 4, \"mscale\": 0.5, "
+        "\"mscale_all_dim\": 0.8, \"original_max_position_embeddings\": 64}}");
+}
+
+// A family that starts with a dense layer gets three layers, so as to have two with experts.
 static inline const char *variant_flags(size_t variant) {
     static const Switches switches[] = {
-        {"--heads 4 --kv-heads 2 --head-dim 4", takes_any_head_dim},
-        {"--top-k 3 --tie-embeddings", any_family},
-        {"--top-k 1", takes_top_1},
-        {"--shared-experts 2 --dense-dim 11", takes_both_kinds_of_mlp},
+        {"qwen3_moe", "--heads 4 --kv-heads 2 --head-dim 4"},
+        {"mixtral", "--top-k 3 --tie-embeddings"},
+        {"olmoe", "--top-k 1"},
+        {"deepseek_moe", "--shared-experts 2 --dense-dim 11 --layers 3"},
+        {"glm4_moe", "--routed-scale 2.5 --layers 3 --qkv-bias --qk-norm head --head-dim 8 --rotary-fraction 0.5"},
+        {"granitemoe", "--config constants.json --head-dim 6 --dim 12 --tie-embeddings"},
+        {"deepseek_v2", "--kv-heads 2 --kv-rank 5 --head-dim 3 --rope-dim 4 --v-dim 5 --routed-scale 1.5"},
+        {"deepseek_v3", "--kv-heads 2 --kv-rank 5 --q-rank 7 --experts 12 --expert-groups 3 --top-k 3 --layers 3"},
     };
+    put_config_with_constants();
     if (variant == DENSE_VARIANT) return "--experts 0 --dense-dim 17";
-    // Such a family starts with a dense layer, so it needs three layers to have two with experts.
-    const char *depth = takes_both_kinds_of_mlp(&families[variant]) ? " --layers 3" : "";
-    return lasting(text("%s%s", family_flags(variant, switches, LENGTH(switches)).s, depth).s);
-}
-
-static inline int family_named(const char *name) {
-    int family = 0;
-    while (!equal(families[family].name, name)) family++;
-    return family;
+    if (variant == MIXED_VARIANT)
+        return "--bias-rate 0.01 --shared-experts 1 --shared-gate --dense-layers 1 --experts 12 --expert-groups 4";
+    if (variant == MIXED_LATENT_VARIANT)
+        return "--config constants.json --kv-rank 6 --qk-norm whole --qkv-bias --router sigmoid --renormalize=false "
+               "--shared-experts 1 --shared-gate";
+    return family_flags(variant, switches, LENGTH(switches));
 }
 
 static inline Config router_config(int family, size_t layers, size_t E, size_t K) {
-    Config c = {.family = family, .layers = layers, .experts = E, .top_k = K, .routed_scale = 1};
-    apply_family(&c);
+    Config c = with_neutral_values(families[family].defaults);
+    c.family = family;
+    c.layers = layers;
+    c.dense_layers = 0;
+    c.experts = E;
+    c.top_k = K;
     return c;
+}
+
+// Attention's forward pass, and unless dqkv is NULL its backward pass, with NaN in all scratch.
+static inline void cpu_attention(float *out, float *dqkv, float *dout, const float *qkv, size_t B, size_t T,
+                                 const Config *c) {
+    const size_t N = B * T;
+    float *tiles = nans(thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
+    const Attention a = attention_of(out, nans(N * c->heads), tiles, (float *)qkv, B, T, c);
+    attention_forward(a);
+    float *dkv = nans(N * (q_width(c) + attended_width(c)));
+    if (dqkv) attention_backward(a, attention_gradients(dqkv, nans(N * c->heads), dkv, dout, c));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -175,20 +192,28 @@ static inline void save_model(const Run *run, const char *folder) {
     free(printed.at);
 }
 
-// The least by which a token's last choice beat the next, in the latest forward pass.
+// Returns how far any one logit of the latest forward pass can rise before a token chooses other experts, to within a
+// factor of 2, and up to 0.01.
 static inline float routing_margin(const Run *run) {
     const Config *c = &run->setup.plan.config;
-    float margin = INFINITY, scores[12];
-    int ids[12];
-    for (const Layer *l = model_of(run)->layers + c->dense_layers; l < model_of(run)->layers + c->layers; l++)
-        for (size_t n = 0; n < run->options.batch * run->options.seq_len; n++) {
-            const float *z = l->routing.logits + n * c->experts;
-            for (size_t e = 0; e < c->experts; e++)
-                scores[e] = l->w.router_bias ? sigmoid(z[e]) + l->w.router_bias[e] : z[e];
-            top_k(ids, scores, c->experts, c->top_k + 1);
-            margin = fminf(margin, scores[ids[c->top_k - 1]] - scores[ids[c->top_k]]);
-        }
-    return margin;
+    const size_t N = run->options.batch * run->options.seq_len, E = c->experts, K = c->top_k;
+    Routing moved = {.logits = nans(N * E), .ids = take(N * K, sizeof(int))};
+    for (float margin = 1e-2f; margin > 1e-8f; margin /= 2) {
+        size_t changed = 0;
+        for (const Layer *l = model_of(run)->layers + c->dense_layers; l < model_of(run)->layers + c->layers; l++)
+            for (size_t raised = 0; raised < E; raised++) {
+                for (size_t i = 0; i < N * E; i++)
+                    moved.logits[i] = l->routing.logits[i] + (i % E == raised ? margin : 0);
+                router_choose(moved, l->w.router_bias, N, c);
+                for (size_t slot = 0; slot < N * K; slot++) {
+                    bool kept = false;
+                    for (size_t k = 0; k < K; k++) kept |= moved.ids[slot] == l->routing.ids[slot / K * K + k];
+                    changed += !kept;
+                }
+            }
+        if (!changed) return margin;
+    }
+    return 0;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -197,7 +222,7 @@ static inline float routing_margin(const Run *run) {
 // A run whose weights are read from this file of a fixture, even if the file holds gradients.
 static inline Run *fixture_state(const char *folder, const char *file) {
     Run *run = bare_run(text("--init %s", folder).s);
-    read_state(run->device, WEIGHTS, run->model.origin_type, text("%s/%s", folder, file).s);
+    read_state(run->device, WEIGHTS, &run->model.stored, text("%s/%s", folder, file).s);
     return run;
 }
 

@@ -53,8 +53,10 @@ TEST(config_is_refused_by_key) {
         {"llama", "\"attention_bias\": true"},
         {"llama", "\"mlp_bias\": true"},
         {"llama", "\"hidden_act\": \"gelu\""},
-        {"llama", "\"rope_scaling\": {\"rope_type\": \"llama3\"}"},
-        {"llama", "\"rope_parameters\": {\"rope_type\": \"yarn\"}"},
+        {"llama", "\"rope_scaling\": {\"rope_type\": \"dynamic\"}"},
+        {"llama", "\"rope_parameters\": {\"rope_type\": \"longrope\"}"},
+        {"llama", "\"partial_rotary_factor\": 0.5"},
+        {"llama", "\"model_type\": \"gpt_oss\""},
         {"llama", "\"model_type\": \"gpt2\""},
         {"llama", "\"hidden_size\": null"},
         {"llama", "\"hidden_size\": \"16\""},
@@ -65,13 +67,12 @@ TEST(config_is_refused_by_key) {
         {"qwen3", "\"rope_parameters\": {\"full_attention\": {\"rope_theta\": 5.0}}"},
         {"qwen3", "\"layer_types\": [\"full_attention\", \"sliding_attention\"]"},
         {"qwen3", "\"use_sliding_window\": true"},
-        {"mixtral", "\"sliding_window\": 4"},
         {"mixtral", "\"router_jitter_noise\": 0.1"},
         {"olmoe", "\"clip_qkv\": 8.0"},
         {"qwen3_moe", "\"mlp_only_layers\": [1]"},
         {"qwen3_moe", "\"decoder_sparse_step\": 2"},
-        {"glm4_moe", "\"n_group\": 2"},
-        {"glm4_moe", "\"partial_rotary_factor\": null, \"rope_parameters\": {}"},
+        {"qwen3_moe", "\"n_group\": 2"},
+        {"glm4_moe", "\"scoring_func\": \"softmax\""},
     };
     for (size_t i = 0; i < LENGTH(cases); i++) {
         copy_fixture(cases[i][0]);
@@ -119,7 +120,7 @@ TEST(loading_is_strict) {
     }
     copy_fixture("qwen2_moe");
     edit_file("m/model.safetensors", "\x80\x2B", "\x80\x3F"); // 2^-40 becomes 1
-    REFUSED("shared_expert_gate", "--init m --steps 0");
+    REFUSED("shared_expert_gate|--family qwen2_moe", "--init m --steps 0 --family deepseek_moe");
 }
 
 // DeepSeekMoE's own layout: no gate or biases, "shared_experts", and a down_proj that is not doubled.
@@ -128,8 +129,8 @@ TEST(deepseek_layout) {
     Run *run = fixture_state("m", "model.safetensors");
     set_key(
         "\"model_type\": \"deepseek\", \"n_routed_experts\": 5, \"n_shared_experts\": 2, \"first_k_dense_replace\": 1");
-    Entries entries = list_entries(
-        &run->setup.plan, config_type((ConfigFile){parse("{\"model_type\": \"deepseek\"}"), ""}, NULL), WEIGHTS);
+    const Config deepseek = config_read((ConfigFile){.json = keep_json(json_read("m/config.json")), .path = "m"});
+    Entries entries = list_entries(&run->setup.plan, &deepseek, WEIGHTS);
     Bytes header = safetensors_header(entries.at, entries.count), file;
     CHECK(strstr(header.at + 8, "\"model.layers.2.mlp.shared_experts.down_proj.weight\"") &&
           !strstr(header.at + 8, "bias"));
@@ -145,9 +146,10 @@ TEST(deepseek_layout) {
 TEST(config_flag) {
     for (size_t i = 0; i < NUM_VARIANTS; i++) {
         TRAIN(TINY "--dim 24 --rope-theta 123 %s --out flags%zu", variant_flags(i), i);
-        TRAIN(FIXED_TEXT
-              "--config flags%zu/latest/config.json --seq-len 8 --batch 4 --steps 3 --eval-tokens 40 --out config%zu",
-              i, i);
+        TRAIN(
+            FIXED_TEXT
+            "--config flags%zu/latest/config.json --seq-len 8 --batch 4 --steps 3 --eval-tokens 40 --out config%zu %s",
+            i, i, i == MIXED_VARIANT ? "--bias-rate 0.01" : "");
         CHECK(same_files(text("flags%zu/latest/model.safetensors", i).s,
                          text("config%zu/latest/model.safetensors", i).s));
         CHECK(same_files(text("flags%zu/latest/config.json", i).s, text("config%zu/latest/config.json", i).s));
@@ -277,7 +279,7 @@ TEST(upcycling_starts_at_the_dense_loss) {
         TRAIN("%s --steps 2", flags.s);
         CHECK(records("moe", "loss").count == 2);
     }
-    REFUSED("--expert-dim is 8|whole copies", "--init dense --experts 4 --expert-dim 8");
+    REFUSED("--expert-dim 7 does not divide", "--init dense --experts 4 --expert-dim 7");
     REFUSED("--top-k 1", "--init dense --experts 4 --top-k 1");
     REFUSED("--experts is 4", "--out dense --resume --experts 4");
     REFUSED("--experts is 8", "--init moe --experts 8");

@@ -2,6 +2,7 @@
 // Outputs and scratch start as NaN, and every buffer has its exact size, so that a sanitizer sees any overrun.
 #pragma once
 #include "dev/tests/c/harness.h"
+#include "dev/tests/c/small_models.h"
 
 TEST(comparison_fails_on_nan) {
     float got[] = {1, NAN, 3};
@@ -224,31 +225,35 @@ TEST(gemm_keeps_many_threads_busy) {
 // Adds to out and dqkv, one query at a time, by the equations in train_moe.c.
 static void slow_attention(double *out, double *dqkv, const float *dout, const float *qkv, size_t B, size_t T,
                            const Config *c) {
-    size_t D = c->head_dim, Q = q_width(c), W = qkv_width(c);
+    size_t D = qk_head_dim(c), Dv = v_head_dim(c), W = qkv_width(c);
     double *p = zeros(T), *dp = zeros(T);
-    double scale = 1 / sqrt((double)D);
+    double scale = c->attention_scale ? c->attention_scale : 1 / sqrt((double)D);
     for (size_t n = 0; n < B * T; n++)
         for (size_t h = 0; h < c->heads; h++) {
             size_t t = n % T;
-            size_t q = n * W + h * D;                                    // where this query is in qkv,
-            size_t k = (n - t) * W + Q + h * c->kv_heads / c->heads * D; // and its sequence's first key and value
-            size_t v = k + kv_width(c);
-            size_t o = n * Q + h * D;
+            size_t key_head = h * c->kv_heads / c->heads;
+            size_t q = n * W + h * D;                           // where this query is in qkv,
+            size_t k = (n - t) * W + q_width(c) + key_head * D; // and its sequence's first key and value
+            size_t v = (n - t) * W + q_width(c) + k_width(c) + key_head * Dv;
+            size_t o = (n * c->heads + h) * Dv;
             double delta = 0;
             for (size_t s = 0; s <= t; s++) {
                 p[s] = dp[s] = 0;
                 for (size_t d = 0; d < D; d++) p[s] += scale * qkv[q + d] * qkv[k + s * W + d];
-                for (size_t d = 0; d < D; d++) dp[s] += (double)dout[o + d] * qkv[v + s * W + d];
+                for (size_t d = 0; d < Dv; d++) dp[s] += (double)dout[o + d] * qkv[v + s * W + d];
             }
             slow_softmax(p, t + 1);
             for (size_t s = 0; s <= t; s++) delta += p[s] * dp[s];
-            for (size_t s = 0; s <= t; s++)
-                for (size_t d = 0; d < D; d++) {
+            for (size_t s = 0; s <= t; s++) {
+                for (size_t d = 0; d < Dv; d++) {
                     out[o + d] += p[s] * qkv[v + s * W + d];
                     dqkv[v + s * W + d] += p[s] * dout[o + d];
+                }
+                for (size_t d = 0; d < D; d++) {
                     dqkv[q + d] += p[s] * (dp[s] - delta) * scale * qkv[k + s * W + d];
                     dqkv[k + s * W + d] += p[s] * (dp[s] - delta) * scale * qkv[q + d];
                 }
+            }
         }
 }
 
@@ -256,18 +261,17 @@ TEST(attention) {
     const size_t lengths[] = {1, 2, 7, LANES - 1, LANES, LANES + 1, SPAN, SPAN + 1, 2 * SPAN + 13, 3 * SPAN + LANES};
     for (size_t trial = 0; trial < LENGTH(lengths); trial++) {
         Config c = {.kv_heads = random_between(1, 2),
-                    .head_dim = trial == 7 ? NR + 2 * VL + 2 : 2 * random_between(1, 11)};
+                    .head_dim = trial == 7 ? NR + 2 * VL + 2 : 2 * random_between(1, 11),
+                    .v_dim = trial % 2 ? random_between(1, 40) : 0,
+                    .attention_scale = trial % 4 == 3 ? 0.125 : 0};
         c.heads = c.kv_heads * (1 + trial % 3);
-        size_t T = lengths[trial], B = T > LANES ? 1 : 2, N = B * T, Q = q_width(&c), W = qkv_width(&c);
-        float *qkv = random_floats(N * W), *dout = random_floats(N * Q), *out = nans(N * Q), *dqkv = nans(N * W);
-        float *lse = nans(N * c.heads), *delta = nans(N * c.heads);
-        float *tiles = nans(thread_count() * attention_scratch(c.head_dim));
+        size_t T = lengths[trial], B = T > LANES ? 1 : 2, N = B * T, A = attended_width(&c), W = qkv_width(&c);
+        float *qkv = random_floats(N * W), *dout = random_floats(N * A), *out = nans(N * A), *dqkv = nans(N * W);
         for (size_t i = 0; i < N * W; i++) qkv[i] *= 2; // sharp enough that a later tile often has the top score
-        attention_forward(out, lse, tiles, qkv, B, T, &c);
-        attention_backward(dqkv, delta, nans(N * 2 * q_width(&c)), tiles, dout, out, lse, qkv, B, T, &c);
-        double *want = zeros(N * Q), *dwant = zeros(N * W);
+        cpu_attention(out, dqkv, dout, qkv, B, T, &c);
+        double *want = zeros(N * A), *dwant = zeros(N * W);
         slow_attention(want, dwant, dout, qkv, B, T, &c);
-        check_close(text("out, T = %zu", T).s, out, want, N * Q, 5e-6);
+        check_close(text("out, T = %zu", T).s, out, want, N * A, 5e-6);
         check_close(text("dqkv, T = %zu", T).s, dqkv, dwant, N * W, 1e-5);
     }
 }
@@ -316,6 +320,7 @@ static void check_experts(const int *ids, size_t N, size_t K, size_t E, size_t C
                  .gate = nans(R),
                  .of_slot = (int *)nans(R)};
     Experts e = {.rows = rows,
+                 .scale = 1,
                  .up = random_floats(E * 2 * H * C),
                  .down = random_floats(E * C * H),
                  .C = C,
@@ -407,10 +412,12 @@ TEST(qk_norm_and_rope) {
                     .kv_heads = 1 + trial % 2,
                     .head_dim = 2 * random_between(1, 20),
                     .qk_norm = (QkNorm)(trial % 3),
+                    .rope_theta = 500,
+                    .rotary_fraction = 1,
                     .norm_eps = 0.125};
         size_t T = random_between(1, 30), N = 3 * T;
-        size_t Q = q_width(&c), QK = Q + kv_width(&c), W = qkv_width(&c), D = c.head_dim;
-        size_t q_gains = qk_norm_width(&c, Q), k_gains = qk_norm_width(&c, kv_width(&c)), gains = q_gains + k_gains;
+        size_t Q = q_width(&c), QK = Q + k_width(&c), W = qkv_width(&c), D = c.head_dim;
+        size_t q_gains = qk_norm_width(&c, Q), k_gains = qk_norm_width(&c, k_width(&c)), gains = q_gains + k_gains;
         float *qkv = random_floats(N * W), *dout = random_floats(N * W), *out = nans(N * W), *rope_table = nans(T * D);
         float *w = c.qk_norm ? random_floats(gains) : NULL, *dw = random_floats(gains);
         double *want = widen(qkv, N * W), *want_dw = widen(dw, gains), *want_dx = widen(dout, N * W);
@@ -426,7 +433,7 @@ TEST(qk_norm_and_rope) {
                              qkv + at + i, w + (i < Q ? 0 : q_gains), i < Q ? q_gains : k_gains, c.norm_eps);
             slow_rotate(want + at, QK, D, (double)(n % T), 500);
         }
-        fill_rope_table(rope_table, T, D, 500);
+        fill_rope_table(rope_table, T, &c);
         rope_forward(out, qkv, w, rope_table, N, T, &c);
         rope_backward(dout, dw, nans(ceil_div(N, CHUNK) * gains), qkv, w, rope_table, N, T, &c);
         check_close("out", out, want, N * W, 5e-6); // the angles are floats

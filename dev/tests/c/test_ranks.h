@@ -52,7 +52,7 @@ typedef struct {
 
 static Run *start_reference(size_t seed) {
     Run *run = bare_run(text(LAYOUT_RUN "--seed %zu", seed).s);
-    checkpoint_load(run->device, run->model.origin_type, "model", false);
+    checkpoint_load(run->device, &run->model.stored, "model", false);
     open_run_data(run);
     return run;
 }
@@ -92,14 +92,14 @@ static void check_against(const Reference *r, const char *out) {
     }
     // After one step Adam's first moment is the raw gradient, times 1 - beta1 and the clipping.
     Run *got = bare_run(LAYOUT_RUN);
-    read_state(got->device, ADAM_M, got->model.origin_type, text("%s/step-000001/%s", out, state_files[ADAM_M]).s);
+    read_state(got->device, ADAM_M, &got->model.stored, text("%s/step-000001/%s", out, state_files[ADAM_M]).s);
     FOR_TENSORS(t, got->setup.plan.tensors) {
         float *g = state_of(got, ADAM_M, t);
         for (size_t i = 0; i < t->size; i++) g[i] /= (float)(0.1 * 0.05 / (number(steps.at[0], "grad_norm") + 1e-6));
         check_close(text("%s: gradient of %s", out, name_of(t).s).s, g,
                     widen(state_of(r->first, GRADIENTS, t), t->size), t->size, 1e-5);
     }
-    checkpoint_load(got->device, got->model.origin_type, text("%s/step-000003", out).s, true);
+    checkpoint_load(got->device, &got->model.stored, text("%s/step-000003", out).s, true);
     check_same_state(got, r->last, WEIGHTS, 1e-6);
 }
 

@@ -42,30 +42,20 @@ static void put_larger_tokenizer(void) {
 
 TEST(remedies_with_flags) {
     static const Remedy cases[] = {
-        {"--family olmoe --experts 0", "raise --experts", "--experts 2"},
-        {"--family olmoe --experts 0", "use --family qwen3_moe"},
-        {"--family glm4_moe --experts 0", "or mixtral", "--family mixtral"},
         {"--experts 0 --shared-experts 1", "use --shared-experts 0"},
-        {"--shared-experts 1", "use --shared-experts 0"},
-        {"--shared-experts 1", "use --family deepseek_moe"},
-        {"--shared-experts 1 --routed-scale 2", "use --family glm4_moe"},
-        {"--family mixtral --dense-layers 1", "use --dense-layers 0"},
-        {"--family mixtral --dense-layers 1", "use --family qwen3_moe"},
-        {"--family olmoe --top-k 1 --dense-layers 1", "use --family deepseek_moe"},
-        {"--routed-scale 2", "use --routed-scale 1"},
-        {"--bias-rate 0.1", "use --bias-rate 0"},
-        {"--bias-rate 0.1", "use --family glm4_moe"},
-        {"--top-k 1", "use --top-k 2"},
-        {"--top-k 1", "use --family olmoe"},
-        {"--top-k 1 --head-dim 4", "use --family deepseek_moe"},
-        {"--top-k 1 --experts 1", "use --top-k 2 --experts 2"},
-        {"--family olmoe --head-dim 4", "use --dim 8"},
-        {"--family olmoe --head-dim 4", "use --family qwen3_moe"},
-        {"--family mixtral --experts 0 --heads 3 --head-dim 4", "use --dim 18"},
+        {"--top-k 1 --renormalize", "use --top-k 2"},
+        {"--top-k 1 --renormalize", "use --renormalize=false"},
+        {"--expert-groups 3", "use --expert-groups 1"},
+        {"--expert-groups 2 --top-groups 3", "use --top-groups auto"},
+        {"--expert-groups 4 --top-groups 1", "use --top-groups auto"},
+        {"--rotary-fraction 0.4", "use --rotary-fraction 0.5625"},
+        {"--rotary-fraction 0.01", "use --rotary-fraction 0.3125"},
+        {"--kv-rank 4 --rope-dim 3", "use --rope-dim 4"},
+        {"--kv-rank 4 --v-dim 0", "use --v-dim auto"},
         {"--heads 3", "give --head-dim", "--head-dim 4"},
         {"--heads 4 --kv-heads 6", "use --kv-heads 2"},
         {"--head-dim 7", "use --head-dim 8"},
-        {"--family olmoe --dim 14", "use --head-dim 8 --dim 16"},
+        {"--family olmoe --dim 14", "use --head-dim 8"},
         {"--top-k 0", "raise --top-k", "--top-k 2"},
         {"--top-k 0", "use --experts 0"},
         {"--top-k 5", "use --experts 5"},
@@ -96,16 +86,15 @@ TEST(remedies_with_flags) {
 TEST(remedies_with_a_config) {
     static const Remedy cases[] = {
         {"--config moe/latest --tokenizer larger", "use --vocab auto"},
-        {"--config moe/latest --top-k 1", "use --top-k 2"},
-        {"--config moe/latest --top-k 1", "use --family deepseek_moe"},
+        {"--config window.json", "use --seq-len 4"},
         {"--config moe/latest --layers 1", "use --dense-layers 0"},
         {"--config moe/latest --heads 1", "use --kv-heads 1"},
-        {"--config moe/latest --experts 0", "raise --experts", "--experts 2"},
-        {"--config moe/latest --experts 0 --family qwen3_moe", "use --shared-experts 0"},
-        {"--config moe/latest --family qwen3_moe", "use --shared-experts 0"},
+        {"--config moe/latest --experts 0", "use --shared-experts 0"},
     };
     put_larger_tokenizer();
     TRAIN(TINY "--family glm4_moe --kv-heads 2 --out moe");
+    TRAIN(TINY "--family mixtral --out windowed");
+    succeed("sed 's/\"sliding_window\": null/\"sliding_window\": 4/' windowed/latest/config.json > window.json");
     follow_remedies(SHORT_RUN, cases, LENGTH(cases));
 }
 
@@ -117,27 +106,29 @@ TEST(remedies_with_saved_weights) {
         {"--init moe --config dense/latest", "for fresh weights drop --init"},
         {"--init moe --tokenizer larger", "drop --tokenizer"},
         {"--init moe --tokenizer larger", "for fresh weights drop --init"},
-        {"--init moe --bias-rate 0.1", "use --bias-rate 0"},
+        {"--init moe --qk-norm none", "drop --qk-norm"},
+        {"--init moe --top-k 1", "use --renormalize=false"},
         {"--init moe --ep 3", "use --ep 1"},
-        {"--init top_1", "with --init and --steps 0", "--steps 0"},
+        {"--init top_1", "use --renormalize=false"},
         {"--init bare --tokenizer larger", "drop --init and use --tokenizer larger/tokenizer.json"},
         {"--init bare --tokenizer larger", "the tokenizer that those weights were trained with", "--tokenizer moe"},
         // Upcycling
         {"--init dense --experts 4 --top-k 1", "use --top-k 2"},
-        {"--init dense --experts 1 --top-k 1", "use --top-k 2 --experts 2"},
+        {"--init dense --experts 1 --top-k 1", "use --renormalize=false"},
         {"--init dense --experts 1", "use --experts 2"},
         {"--init dense --experts 4 --top-k 0", "use --experts 0"},
-        {"--init dense --experts 4 --expert-dim 4", "use --expert-dim auto"},
-        {"--init dense --experts 4 --dense-layers 1", "use --dense-layers 0"},
-        {"--init dense --experts 4 --shared-experts 1", "drop --shared-experts"},
+        {"--init dense --experts 4 --expert-dim 12", "use --expert-dim 4"},
+        {"--init dense --experts 6 --expert-dim 4", "use --experts 8"},
+        {"--init dense --experts 8 --expert-dim 4 --top-k 2", "use --top-k 4"},
+        {"--init dense --experts 8 --expert-dim 4 --expert-groups 4", "use --expert-groups 2"},
+        {"--init dense --experts 4 --shared-experts 1", "use --shared-experts 0"},
         {"--init dense --experts 4 --family olmoe", "drop --family"},
-        {"--init dense --experts 4 --bias-rate 0.1", "use --bias-rate 0"},
         // Resuming
         {"--out run --resume --dim 32", "drop --dim"},
         {"--out run --resume --dim 32", "give another --out and no --init", "--out other"},
         {"--out run --resume --config dense/latest", "drop --config"},
         {"--out run --resume --tokenizer larger", "drop --tokenizer"},
-        {"--out run --resume --bias-rate 0.1", "use --bias-rate 0"},
+        {"--out run --resume --top-k 3", "drop --top-k"},
         {"--out run --resume --min-lr 1", "use --min-lr auto"},
         {"--out run --resume --ep 2", "use --ep 1"},
     };
@@ -150,7 +141,6 @@ TEST(remedies_with_saved_weights) {
 
     // Saved weights cannot change their family or their vocabulary, so no message may offer that.
     static const char *const fixed[] = {"--init dense --experts 4 --top-k 1", "--init top_1",
-                                        "--init dense --experts 4 --dense-layers 1", "--init moe --bias-rate 0.1",
                                         "--init bare --tokenizer larger"};
     for (size_t i = 0; i < LENGTH(fixed); i++) {
         const char *remedy = strchr(shell(COMMAND(SHORT_RUN "%s", fixed[i])).err, ';');
@@ -193,7 +183,6 @@ static Text gpu_message(const char *flags) {
 TEST(remedies_for_shapes_on_a_gpu) {
     static const Remedy cases[] = {
         {"--head-dim 8", "make --head-dim 32", "--head-dim 32"},
-        {"--family olmoe --dim 32", "with --dim equal to --heads x --head-dim", "--head-dim 32 --dim 64"},
         {"--expert-dim 9", "change --expert-dim from 9 to 16", "--expert-dim 16"},
         {"--experts 64 --top-k 64", "lower --top-k", "--top-k 8"},
     };

@@ -81,10 +81,10 @@ void card_rmsnorm(CardNorm t, size_t N, size_t K, size_t C, float eps) {
 void card_rope(float *out, float *dout, float *dw, const float *qkv, const float *w, size_t N, size_t T,
                const Config *c) {
     Buffers b;
-    const size_t W = qkv_width(c), QK = q_width(c) + kv_width(c);
-    const size_t gains = qk_norm_width(c, q_width(c)) + qk_norm_width(c, kv_width(c));
+    const size_t W = qkv_width(c), QK = q_width(c) + k_width(c);
+    const size_t gains = qk_norm_width(c, q_width(c)) + qk_norm_width(c, k_width(c));
     std::vector<float> table(T * c->head_dim);
-    fill_rope_table(table.data(), T, c->head_dim, c->rope_theta);
+    fill_rope_table(table.data(), T, c);
     const float *rope_table = b.in<float>(table.data(), table.size());
     const float *gain = b.in<float>(w, gains);
     if (!w) memcpy(out, qkv, N * W * sizeof *out);

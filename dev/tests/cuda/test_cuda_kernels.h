@@ -127,11 +127,12 @@ TEST(cuda_rope) {
                     .kv_heads = s[3],
                     .head_dim = s[4],
                     .rope_theta = 500,
+                    .rotary_fraction = 1,
                     .norm_eps = 0.1,
                     .qk_norm = (QkNorm)(i % 3)};
         size_t W = qkv_width(&c);
-        size_t QK = W - kv_width(&c);
-        size_t gains = qk_norm_width(&c, q_width(&c)) + qk_norm_width(&c, kv_width(&c));
+        size_t QK = W - k_width(&c);
+        size_t gains = qk_norm_width(&c, q_width(&c)) + qk_norm_width(&c, k_width(&c));
         float *qkv = random_bf16(N * W, 1);
         float *w = c.qk_norm ? random_floats(gains) : NULL;
         float *turns = nans(T * c.head_dim);
@@ -143,7 +144,7 @@ TEST(cuda_rope) {
         float *got_dw = copy_of(dw, gains);
         card_rope(got, got_dout, got_dw, qkv, w, N, T, &c);
 
-        fill_rope_table(turns, T, c.head_dim, c.rope_theta);
+        fill_rope_table(turns, T, &c);
         rope_forward(out, qkv, w, turns, N, T, &c);
         rope_backward(dout, dw, nans(N * gains), qkv, w, turns, N, T, &c);
         for (size_t n = 0; n < N; n++) check_like("out", got + n * (w ? QK : W), out + n * W, QK, BF16);
@@ -165,11 +166,7 @@ static void check_card_attention(int route, const float *qkv, size_t B, size_t T
 
     float *out = nans(N * Q);
     float *dqkv = nans(N * W);
-    float *lse = nans(N * c->heads);
-    float *delta = nans(N * c->heads);
-    float *tiles = nans(thread_count() * attention_scratch(c->head_dim));
-    attention_forward(out, lse, tiles, qkv, B, T, c);
-    attention_backward(dqkv, delta, nans(N * 2 * Q), tiles, dout, out, lse, qkv, B, T, c);
+    cpu_attention(out, dqkv, dout, qkv, B, T, c);
     for (size_t n = 0; n < N; n++) check_like("out", got + n * Q, out + n * Q, Q, 2 * BF16); // P, and out
     check_like("dqkv", got_dqkv, dqkv, N * W, 3 * BF16);                                     // out, dS, and dqkv
 }
@@ -210,7 +207,7 @@ TEST(cuda_attention_whose_top_score_keeps_rising) {
     }
     open_card();
     card_attention(RECOMPUTED_DS, got, nans(T * W), random_bf16(T * 64, 1), qkv, 1, T, &c);
-    attention_forward(out, nans(T), nans(thread_count() * attention_scratch(64)), qkv, 1, T, &c);
+    cpu_attention(out, NULL, NULL, qkv, 1, T, &c);
     for (size_t t = 0; t < T; t++) check_like("out", got + t * 64, out + t * 64, 64, 2 * BF16);
 }
 
@@ -234,10 +231,10 @@ static CardRouter route_on_card(const float *x, const float *w, const float *bia
 
 // Whether this family's router differs from those of all the families before it.
 static bool has_a_new_router(int family) {
-    const Family *f = &families[family];
-    for (const Family *earlier = families; earlier < f; earlier++)
-        if (earlier->sigmoid_scores == f->sigmoid_scores && earlier->renormalize == f->renormalize &&
-            earlier->selection_bias == f->selection_bias && has_routed_scale(earlier) == has_routed_scale(f))
+    const Config *f = &families[family].defaults;
+    for (const Family *earlier = families; earlier < families + family; earlier++)
+        if (earlier->defaults.router == f->router && earlier->defaults.renormalize == f->renormalize &&
+            earlier->defaults.selection_bias == f->selection_bias)
             return false;
     return true;
 }
@@ -254,7 +251,7 @@ TEST(cuda_router) {
         const size_t *s = shapes[i / kinds], B = s[0], T = s[1], N = B * T, E = s[2], K = s[3], C = 24;
         Config c = router_config(routers[i % kinds], 1, E, K);
         c.dim = C;
-        c.routed_scale = has_routed_scale(&families[c.family]) ? 2.5 : 1;
+        c.routed_scale = c.selection_bias ? 2.5 : 1;
         float *bias = c.selection_bias ? random_bf16(E, 0.1f) : NULL;
         CardRouter t = route_on_card(random_bf16(N * C, 0.3f), random_floats(E * C), bias, B, T, &c);
 
@@ -360,6 +357,7 @@ static void check_card_experts(bool add, const size_t *loads, size_t E, size_t C
         want.ddown = take(E * down, sizeof(float));
     }
     Experts e = {.rows = cpu_rows(ids, want.gates, N, K, E),
+                 .scale = 1,
                  .up = want.up,
                  .down = want.down,
                  .C = C,

@@ -10,14 +10,14 @@
 // The variants of small_models.h, in sizes that the kernels take. Between them they have every width of a head.
 static const char *cuda_variant_flags(size_t variant) {
     static const Switches switches[] = {
-        {"--heads 4 --kv-heads 2 --head-dim 32", takes_any_head_dim},
-        {"--top-k 3 --tie-embeddings --head-dim 64", takes_any_head_dim},
-        {"--top-k 1 --kv-heads 2", takes_top_1},
-        {"--shared-experts 2 --dense-dim 88 --heads 1 --head-dim 128", takes_both_kinds_of_mlp},
-        {"--dense-layers 0", takes_both_kinds_of_mlp},
+        {"qwen3_moe", "--heads 4 --kv-heads 2 --head-dim 32"},
+        {"mixtral", "--top-k 3 --tie-embeddings --head-dim 64"},
+        {"olmoe", "--top-k 1 --kv-heads 2"},
+        {"deepseek_moe", "--shared-experts 2 --dense-dim 88 --heads 1 --head-dim 128"},
+        {"glm4_moe", "--routed-scale 2.5 --dense-layers 0"},
     };
     if (variant == DENSE_VARIANT) return "--experts 0 --dense-dim 72";
-    return lasting(family_flags(variant, switches, LENGTH(switches)).s);
+    return family_flags(variant, switches, LENGTH(switches));
 }
 
 // Both loss weights are 1, and the gradient is clipped. A large epsilon keeps Adam from magnifying rounding.
@@ -115,10 +115,10 @@ static void check_case(const Case *c, const char *out) {
         check_near("max_load", number(steps.at[i], "max_load"), c->want.max_loads[i], 1e-8);
     }
     Run *got = bare_run(CUDA_RUN);
-    checkpoint_load(got->device, got->model.origin_type, checkpoint_path(out, 1).s, true);
+    checkpoint_load(got->device, &got->model.stored, checkpoint_path(out, 1).s, true);
     check_tensors("gradient", got, first_gradients(got, number(steps.at[0], "grad_norm")), c->rounded.gradients,
                   c->want.gradients);
-    checkpoint_load(got->device, got->model.origin_type, checkpoint_path(out, 3).s, true);
+    checkpoint_load(got->device, &got->model.stored, checkpoint_path(out, 3).s, true);
     check_tensors("update", got, changes_since(c->before, got), c->rounded.changes, c->want.changes);
 }
 

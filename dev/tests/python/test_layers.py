@@ -28,7 +28,7 @@ MAY_INCLUDE = {
     "train_moe.cu": {BASE, MODEL, CUDA},
     "tokenizer/moe_tokenize.c": {BASE, TOKENIZER, DATA},
 }
-GENERATED = "own_source.inc"  # make writes it
+GENERATED = ("own_source.inc", "modeling.inc")  # make writes these
 
 
 def files(*patterns):
@@ -46,7 +46,7 @@ def test_each_layer_includes_only_those_below_it():
     for path in sources:
         layer = layer_of(path)
         for included in re.findall(r'(?m)^\s*#\s*include "(.*?)"', (ROOT / path).read_text()):
-            if included == GENERATED:
+            if included in GENERATED:
                 continue
             if included not in sources:
                 problems.append(f"{path} includes {included}, which is not a path from the top of the project")
@@ -60,7 +60,7 @@ def test_each_layer_includes_only_those_below_it():
 def compile_command(tmp_path_factory):
     """The compiler and flags that make uses on this machine, with or without OpenMP and MPI."""
     folder = tmp_path_factory.mktemp("headers")
-    run(["make", f"BIN={folder}", "CUDA=0", folder / "command", folder / GENERATED], ROOT)
+    run(["make", f"BIN={folder}", "CUDA=0", folder / "command", *(folder / name for name in GENERATED)], ROOT)
     return (folder / "command").read_text().strip()
 
 
