@@ -193,12 +193,12 @@ static inline void save_model(const Run *run, const char *folder) {
 }
 
 // Returns how far any one logit of the latest forward pass can rise before a token chooses other experts, to within a
-// factor of 2, and up to 0.01.
+// factor of 2, and up to 1/4.
 static inline float routing_margin(const Run *run) {
     const Config *c = &run->setup.plan.config;
     const size_t N = run->options.batch * run->options.seq_len, E = c->experts, K = c->top_k;
     Routing moved = {.logits = nans(N * E), .ids = take(N * K, sizeof(int))};
-    for (float margin = 1e-2f; margin > 1e-8f; margin /= 2) {
+    for (float margin = 0.25f; margin > 1e-8f; margin /= 2) {
         size_t changed = 0;
         for (const Layer *l = model_of(run)->layers + c->dense_layers; l < model_of(run)->layers + c->layers; l++)
             for (size_t raised = 0; raised < E; raised++) {
