@@ -25,22 +25,27 @@ def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=bias)
 
 
+def rope_settings(c: Any) -> dict[str, Any]:
+    """transformers 4 keeps RoPE's base at the top of the config, and version 5 moves it in with the scaling."""
+    return {"rope_theta": getattr(c, "rope_theta", None), **(getattr(c, "rope_scaling", None) or {})}
+
+
 def yarn_sharpening(scaling: dict[str, Any], mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(scaling.get("factor", 1), 1))
 
 
 def rope_table(c: Any, width: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the cosines and sines (B, 1, T, width / 2). A scaled RoPE slows down a share of each pair's rotation."""
-    s = getattr(c, "rope_scaling", None) or {}
+    s = rope_settings(c)
     pair = torch.arange(width // 2, device=positions.device).float()
-    frequency = 1 / c.rope_theta ** (2 * pair / width)
+    frequency = 1 / s["rope_theta"] ** (2 * pair / width)
     share, amplitude = torch.full_like(pair, s.get("rope_type") == "linear"), 1.0
     if s.get("rope_type") == "llama3":
         turns = s["original_max_position_embeddings"] * frequency / (2 * math.pi)
         share = 1 - ((turns - s["low_freq_factor"]) / (s["high_freq_factor"] - s["low_freq_factor"])).clamp(0, 1)
     if s.get("rope_type") == "yarn":
         wavelengths = (s["original_max_position_embeddings"] / s[turns] for turns in ("beta_fast", "beta_slow"))
-        first, last = (width * math.log(w / (2 * math.pi)) / (2 * math.log(c.rope_theta)) for w in wavelengths)
+        first, last = (width * math.log(w / (2 * math.pi)) / (2 * math.log(s["rope_theta"])) for w in wavelengths)
         if s.get("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, width - 1)
@@ -118,7 +123,8 @@ class Attention(nn.Module):
             k, v = cache.update(k, v, self.layer)
 
         scale = c.attention_scale or self.qk_dim**-0.5
-        if c.kv_rank and (scaling := getattr(c, "rope_scaling", None)):
+        if c.kv_rank:
+            scaling = rope_settings(c)
             scale *= yarn_sharpening(scaling, scaling.get("mscale_all_dim", 0)) ** 2
         k, v = (t.repeat_interleave(c.num_attention_heads // c.num_key_value_heads, 1) for t in (k, v))
         attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
@@ -211,6 +217,9 @@ class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):
         self.model.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.lm_head = linear(c.hidden_size, c.vocab_size)
         self.post_init()
+
+    def get_input_embeddings(self) -> Any:
+        return self.model.embed_tokens
 
     def forward(
         self,
