@@ -155,6 +155,11 @@ static void rmsnorm_backward(float *dx, float *dw, float *chunk_dw, float *dout,
 // place of D here.
 //   out, qkv (N, W) q, then k, then v    w: q's gains, then k's    rope_table (T, D) D / 2 cosines, then D / 2 sines
 
+// Returns token n's row of the table. Without `positions`, its position is its place in its sequence.
+static const float *angles_of(const float *rope_table, const int *positions, size_t n, size_t T, const Config *c) {
+    return rope_table + (positions ? (size_t)positions[n] : n % T) * rotary_width(c);
+}
+
 // `angles` is one row of the table. A `direction` of -1 rotates back, which is also a rotation's backward pass.
 static void rotate(float *x, const float *angles, float direction, const Config *c) {
     size_t half = rotary_width(c) / 2;
@@ -170,8 +175,8 @@ static void rotate(float *x, const float *angles, float direction, const Config 
         }
 }
 
-static void rope_forward(float *out, const float *qkv, const float *w, const float *rope_table, size_t N, size_t T,
-                         const Config *c) {
+static void rope_forward(float *out, const float *qkv, const float *w, const float *rope_table, const int *positions,
+                         size_t N, size_t T, const Config *c) {
     size_t Q = q_width(c), KV = k_width(c), W = qkv_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
@@ -186,13 +191,13 @@ static void rope_forward(float *out, const float *qkv, const float *w, const flo
             for (size_t i = Q; i < Q + KV; i += k_gains) normalize(y + i, x + i, w + q_gains, k_gains, eps);
         }
         memcpy(y + normalized, x + normalized, (W - normalized) * sizeof *y);
-        rotate(y, rope_table + n % T * rotary_width(c), 1, c);
+        rotate(y, angles_of(rope_table, positions, n, T, c), 1, c);
     }
 }
 
 // Replaces dout with dqkv. Scratch: chunk_dw (N / CHUNK, gains).
 static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *qkv, const float *w,
-                          const float *rope_table, size_t N, size_t T, const Config *c) {
+                          const float *rope_table, const int *positions, size_t N, size_t T, const Config *c) {
     size_t Q = q_width(c), KV = k_width(c), W = qkv_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
@@ -204,7 +209,7 @@ static void rope_backward(float *dout, float *dw, float *chunk_dw, const float *
         for (size_t n = first; n < min_size(first + CHUNK, N); n++) {
             const float *x = qkv + n * W;
             float *dy = dout + n * W;
-            rotate(dy, rope_table + n % T * rotary_width(c), -1, c);
+            rotate(dy, angles_of(rope_table, positions, n, T, c), -1, c);
             if (!w) continue;
             for (size_t i = 0; i < Q; i += q_gains) normalize_backward(dy + i, sum, x + i, w, q_gains, eps);
             for (size_t i = Q; i < Q + KV; i += k_gains)
@@ -254,15 +259,16 @@ static Heads heads_in(float *out, const Config *c) {
     return (Heads){.at = out, .pitch = attended_width(c), .heads = c->heads, .D = v_head_dim(c)};
 }
 
-static Attention attention_of(float *out, float *lse, float *scratch, float *qkv, size_t B, size_t T, const Config *c) {
+static Attention attention_of(float *out, float *lse, float *scratch, float *qkv, Batch batch, const Config *c) {
     return (Attention){.q = q_in(qkv, c),
                        .k = k_in(qkv, c),
                        .v = v_in(qkv, c),
                        .out = heads_in(out, c),
                        .lse = lse,
-                       .B = B,
-                       .T = T,
+                       .B = batch.B,
+                       .T = batch.T,
                        .scale = score_scale(c),
+                       .positions = batch.positions,
                        .scratch = scratch};
 }
 
@@ -311,13 +317,17 @@ static void multiply(float *x, double factor, size_t N, size_t width, size_t pit
 //   The z-loss, logsumexp(z)^2, keeps the logits small. It is from Zoph et al. 2022, "ST-MoE".
 
 typedef struct {
-    float *logits; // (N, E) z
-    float *p;      // (N, E) s / sum(s)
-    float *lse;    // (N) logsumexp(z)
-    int *ids;      // (N, K) the chosen experts
-    float *gates;  // (N, K)
-    int *counts;   // (B, E) how often each sequence chose each expert
+    float *logits;      // (N, E) z
+    float *p;           // (N, E) s / sum(s)
+    float *lse;         // (N) logsumexp(z)
+    int *ids;           // (N, K) the chosen experts
+    float *gates;       // (N, K)
+    int *counts;        // (B, E) how often each sequence chose each expert
+    const int *lengths; // (B) as in a Batch, or NULL. Padding has the ids -1, and no part in the losses.
 } Routing;
+
+static size_t tokens_in(Routing r, size_t b, size_t T) { return r.lengths ? (size_t)r.lengths[b] : T; }
+static bool is_padding(Routing r, size_t n, size_t T) { return r.lengths && n % T >= tokens_in(r, n / T, T); }
 
 static float sigmoid(float z) { return 1 / (1 + expf(-z)); }
 
@@ -381,7 +391,8 @@ static void count_choices(int *counts, const int *ids, size_t B, size_t T, size_
         for (size_t t = 0; t < T; t += CHUNK) {
             int chunk[E];
             memset(chunk, 0, sizeof chunk);
-            for (size_t i = t * K; i < min_size(t + CHUNK, T) * K; i++) chunk[ids[b * T * K + i]]++;
+            for (size_t i = t * K; i < min_size(t + CHUNK, T) * K; i++)
+                if (ids[b * T * K + i] >= 0) chunk[ids[b * T * K + i]]++;
             for (size_t e = 0; e < E; e++) {
 #pragma omp atomic
                 counts[b * E + e] += chunk[e];
@@ -397,6 +408,10 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
     for (size_t n = 0; n < B * T; n++) {
         const float *z = r.logits + n * E;
         float *p = r.p + n * E;
+        if (is_padding(r, n, T)) {
+            for (size_t k = 0; k < K; k++) r.ids[n * K + k] = -1;
+            continue;
+        }
         r.lse[n] = softmax(p, z, E, 1);
         if (sigmoids) {
             // p = softmax(log(s)). The plain s / (sum(s) + eps) would let a router escape the balancing loss, by making
@@ -418,7 +433,7 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
     count_choices(r.counts, r.ids, B, T, E, K);
 }
 
-// Returns one token's balancing loss, E * sum(f * p), where f = counts / (T * K).
+// Returns one token's balancing loss, E * sum(f * p), where f = counts / (T * K) in a sequence of T tokens.
 static float balance_term(const float *p, const int *counts, size_t T, size_t E, size_t K) {
     float sum = 0;
     for (size_t e = 0; e < E; e++) sum += p[e] * (float)counts[e];
@@ -430,7 +445,9 @@ static void router_losses(Totals *totals, size_t *load, float *terms, Routing r,
     size_t E = c->experts, N = B * T;
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
-        terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, T, E, c->top_k);
+        terms[n] = terms[N + n] = 0;
+        if (is_padding(r, n, T)) continue;
+        terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, tokens_in(r, n / T, T), E, c->top_k);
         terms[N + n] = r.lse[n] * r.lse[n];
     }
     totals->aux_loss += sum_of(terms, N) / (double)moe_layers(c);
@@ -459,17 +476,22 @@ static void router_backward(float *dlogits, const float *dgates, Routing r, floa
                             size_t T, const Config *c) {
     size_t E = c->experts, K = c->top_k;
     bool sigmoids = c->router == SIGMOID_SCORES;
-    float per_count = (float)E / (float)(T * K); // E * f = counts * per_count
 #pragma omp parallel for
     for (size_t n = 0; n < B * T; n++) {
         const float *z = r.logits + n * E;
         const float *p = r.p + n * E;
         float *dz = dlogits + n * E;
         float du[E];
+        if (is_padding(r, n, T)) {
+            memset(dz, 0, E * sizeof *dz);
+            continue;
+        }
 
         // 1. The balancing loss
         const int *counts = r.counts + n / T * E;
-        float balance = balance_term(p, counts, T, E, K);
+        size_t length = tokens_in(r, n / T, T);
+        float per_count = (float)E / (float)(length * K); // E * f = counts * per_count
+        float balance = balance_term(p, counts, length, E, K);
         for (size_t e = 0; e < E; e++) du[e] = aux_weight * p[e] * ((float)counts[e] * per_count - balance);
 
         // 2. The gates
@@ -761,6 +783,8 @@ typedef struct {
     float *squares;              // the partial sums of a shard's squared norm
 
     // These serve variants.
+    int *counted, *counted_targets;  // (N) the tokens that have a target, and those targets
+    float *counted_x, *counted_dx;   // (N, C) their rows of the head's input, and of its gradient
     float *dshared_logits;           // (N)
     float *latent_q, *expanded, *kr; // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
     float *dlatent, *dlatent_normed; // (N, the larger rank)
@@ -1042,7 +1066,8 @@ static void find_destinations(int *destinations, Traffic *ours, const int *ids, 
     for (size_t n = 0; n < N; n++) {
         token_destinations(destinations + n * F, ids + n * K, (int)K, (int)F, (int)experts_per_rank);
         for (size_t i = n * F; i < (n + 1) * F && destinations[i] >= 0; i++) tokens[destinations[i]]++;
-        for (size_t slot = n * K; slot < (n + 1) * K; slot++) rows[(size_t)ids[slot] / experts_per_rank]++;
+        for (size_t slot = n * K; slot < (n + 1) * K; slot++)
+            if (ids[slot] >= 0) rows[(size_t)ids[slot] / experts_per_rank]++;
     }
     for (size_t peer = 0; peer < ep; peer++) ours[peer] = (Traffic){.tokens = tokens[peer], .rows = rows[peer]};
 }
@@ -1165,34 +1190,35 @@ static void norm_backward(Model *m, float *dw, const float *x, const float *w, s
 }
 
 // Attention's output is linear in v, so Granite's residual multiplier is applied to that.
-static void attention_half_forward(Model *m, Layer *l, size_t B, size_t T) {
+static void attention_half_forward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim, W = qkv_width(c);
+    size_t T = batch.T, N = batch.B * T, C = c->dim, W = qkv_width(c);
     norm_forward(m, l->attn_in, l->x, l->w.attn_norm, N);
     if (c->kv_rank) latent_forward(m, l, N);
     else linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, W, C);
     if (c->qkv_bias) bias_forward(l->qkv, l->w.qkv_bias, N, W);
     lap("projections");
-    rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->rope_table, N, T, c);
+    rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->rope_table, batch.positions, N, T, c);
     multiply(v_in(l->rotated, c).at, c->residual_scale, N, v_width(c), W);
     lap("qk-norm, rope");
-    attention_forward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c));
+    attention_forward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c));
     lap_with("attention", N * attention_forward_flops(c, T));
     linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections");
 }
 
-static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
+static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim, W = qkv_width(c);
+    size_t T = batch.T, N = batch.B * T, C = c->dim, W = qkv_width(c);
     linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dstream, l->attended, l->w.attn_out, N, C,
                     attended_width(c));
     lap("projections backward");
-    attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, B, T, c),
+    attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c),
                        attention_gradients(m->s.dqkv, m->s.delta, m->s.dkv, m->s.dattended, c));
     lap_with("attention backward", 2 * N * attention_forward_flops(c, T));
     multiply(v_in(m->s.dqkv, c).at, c->residual_scale, N, v_width(c), W);
-    rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->rope_table, N, T, c);
+    rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->rope_table, batch.positions, N, T,
+                  c);
     lap("qk-norm, rope backward");
     if (c->qkv_bias) bias_backward(l->dw.qkv_bias, m->s.dqkv, N, W);
     if (c->kv_rank) latent_backward(m, l, N);
@@ -1202,9 +1228,9 @@ static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
 }
 
 // A recomputation does not `choose`: the tokens go to the experts that they went to the first time.
-static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T, bool choose) {
+static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool choose) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
+    size_t N = batch.B * batch.T, C = c->dim;
     norm_forward(m, l->mlp_in, l->middle, l->w.mlp_norm, N);
     if (!l->w.router) {
         mlp_forward(m, l, out, N);
@@ -1212,7 +1238,8 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, size_t B, size_t T,
     }
     linear_forward(l->routing.logits, NULL, l->mlp_in, l->w.router, N, c->experts, C);
     if (choose) router_choose(l->routing, l->w.router_bias, N, c);
-    router_forward(l->routing, B, T, c);
+    l->routing.lengths = batch.lengths;
+    router_forward(l->routing, batch.B, batch.T, c);
     lap("router");
     if (m->plan->layout.ep > 1) {
         ep_forward(m, l, out, N, choose);
@@ -1247,6 +1274,29 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: the head on examples. It is often a third of the model's work, and is needed only where there is a target.
+
+static double counted_head_loss(Model *m, Batch batch) {
+    ModelScratch *s = &m->s;
+    size_t N = batch.B * batch.T, C = m->c->dim;
+    size_t count = 0;
+    for (size_t n = 0; n < N; n++) {
+        if (batch.targets[n] == NO_TARGET) continue;
+        s->counted[count] = (int)n;
+        s->counted_targets[count++] = batch.targets[n];
+    }
+    gather_rows(s->counted_x, m->head_in, &(Rows){.count = count, .token = s->counted}, C);
+    double loss = head_loss(s->counted_dx, m->dw.head, s->logits, s->per_token, s->counted_x, m->w.head,
+                            s->counted_targets, batch.token_weight, batch.train, count, m->c->vocab, C);
+    if (!batch.train) return loss;
+    memset(m->dnormed, 0, N * C * sizeof *m->dnormed);
+#pragma omp parallel for
+    for (size_t i = 0; i < count; i++)
+        memcpy(m->dnormed + (size_t)s->counted[i] * C, s->counted_dx + i * C, C * sizeof(float));
+    return loss;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // The model: embedding, layers, norm, head. `multiply` does nothing, except in Granite.
 
 // If `totals` is NULL, it computes no losses, and stops before the head. The test of gradients does not `choose`, so
@@ -1259,9 +1309,9 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
     lap("embedding");
     for (size_t i = 0; i < c->layers; i++) {
         Layer *l = &m->layers[i];
-        attention_half_forward(m, l, batch.B, batch.T);
+        attention_half_forward(m, l, batch);
         float *out = i + 1 < c->layers ? m->layers[i + 1].x : m->x;
-        mlp_half_forward(m, l, out, batch.B, batch.T, choose);
+        mlp_half_forward(m, l, out, batch, choose);
         if (!totals || !l->w.router) continue;
         size_t *load = totals->load + (i - c->dense_layers) * c->experts;
         router_losses(totals, load, m->s.per_token, l->routing, batch.B, batch.T, c);
@@ -1269,7 +1319,9 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
     }
     norm_forward(m, m->head_in, m->x, m->w.final_norm, N);
     multiply(m->head_in, 1 / c->logit_divisor, N, C, C);
-    if (totals)
+    if (!totals) return;
+    if (m->plan->masked) totals->loss += counted_head_loss(m, batch);
+    else
         totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
                                   batch.targets, batch.token_weight, batch.train, N, c->vocab, C);
 }
@@ -1293,11 +1345,11 @@ static void model_backward(void *model, Batch batch) {
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
         if (m->plan->recompute && i + 1 < c->layers) { // the last layer's activations are still there
-            attention_half_forward(m, l, batch.B, batch.T);
-            mlp_half_forward(m, l, NULL, batch.B, batch.T, false);
+            attention_half_forward(m, l, batch);
+            mlp_half_forward(m, l, NULL, batch, false);
         }
         mlp_half_backward(m, l, batch);
-        attention_half_backward(m, l, batch.B, batch.T);
+        attention_half_backward(m, l, batch);
     }
     multiply(m->dstream, c->embedding_scale, N, C, C);
     embedding_backward(m->dw.embedding, m->s.order, m->dstream, batch.inputs, N, C);

@@ -9,6 +9,7 @@
 #include "moe/base/threads.h"
 #include "moe/cpu/gemm.h"
 #include "moe/cpu/simd.h"
+#include <float.h>
 
 enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
 static_assert(SPAN % LANES == 0, "a span of keys is whole sets of lanes");
@@ -25,8 +26,9 @@ typedef struct {
     Heads q, k, v, out; // q and k have the same D, as do v and out; q and out have the same heads, as do k and v
     float *lse;         // (B, heads, T)
     size_t B, T;
-    float scale;    // of the scores
-    float *scratch; // attention_scratch floats for each thread
+    float scale;          // of the scores
+    const int *positions; // as in a Batch: a query sees this many earlier keys. If it is NULL, it sees them all.
+    float *scratch;       // attention_scratch floats for each thread
 } Attention;
 
 typedef struct {
@@ -36,6 +38,11 @@ typedef struct {
 } AttentionGradients;
 
 static float *head_at(Heads x, size_t token, size_t head) { return x.at + token * x.pitch + head * x.D; }
+
+// Returns the first key that query t of sequence b sees. That never falls as t rises.
+static size_t first_key(const Attention *a, size_t b, size_t t) {
+    return a->positions ? t - (size_t)a->positions[b * a->T + t] : 0;
+}
 
 // A thread needs two transposed operands and two tiles.
 static size_t attention_scratch(size_t qk_dim, size_t v_dim) { return (qk_dim + v_dim + 2 * SPAN) * LANES; }
@@ -73,8 +80,8 @@ typedef struct {
     float rescale[LANES]; // the factor by which the latest tile, in raising max, shrank all earlier terms
 } OnlineSoftmax;
 
-// Takes in a tile (keys, LANES) of dot products, and replaces each with exp(score - max). Every query must see a key in
-// its first tile, or this would subtract one infinity from another.
+// Takes in a tile (keys, LANES) of dot products, and replaces each with exp(score - max). A max starts at -FLT_MAX,
+// since for a query that sees no key of its first tile, this would otherwise subtract one infinity from another.
 INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, float scale) {
     for (size_t i = 0; i < LANES; i += VL) {
         Vec old_max = vload(s->max + i);
@@ -116,16 +123,19 @@ static void attention_forward(Attention a) {
         float *p = q + D * LANES;      // (SPAN, LANES)
         float *sum = p + SPAN * LANES; // (LANES, Dv) the output, not yet divided by total
         OnlineSoftmax state = {0};
-        for (size_t i = 0; i < LANES; i++) state.max[i] = -INFINITY;
+        for (size_t i = 0; i < LANES; i++) state.max[i] = -FLT_MAX;
         transpose_to_lanes(q, head_at(a.q, b * T + first, h), a.q.pitch, queries, D);
         memset(sum, 0, queries * Dv * sizeof *sum);
 
-        for (size_t key = 0; key < first + queries; key += SPAN) {
+        for (size_t key = first_key(&a, b, first); key < first + queries; key += SPAN) {
             size_t keys = min_size(SPAN, first + queries - key);
             tile_products(p, k + key * a.k.pitch, a.k.pitch, q, keys, D);
             // The causal mask hides key j from the queries before it.
             for (size_t j = max_size(key, first); j < key + keys; j++)
                 for (size_t i = 0; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
+            for (size_t i = 0; a.positions && i < queries; i++) // and keys of earlier documents are hidden too
+                for (size_t j = key; j < min_size(first_key(&a, b, first + i), key + keys); j++)
+                    p[(j - key) * LANES + i] = -INFINITY;
             online_softmax_update(&state, p, keys, a.scale);
             if (key > 0)
                 for (size_t i = 0; i < queries; i++) scale_row(sum + i * Dv, state.rescale[i], Dv);
@@ -152,6 +162,7 @@ static void attention_backward_tile(const Attention *a, const AttentionGradients
     size_t key_head = h / (a->q.heads / a->k.heads);
     size_t keys = min_size(LANES, T - key);
     size_t queries = end - query;
+    if (key + keys <= first_key(a, b, query)) return; // these keys are all of earlier documents
     float scale = a->scale;
     const float *q = head_at(a->q, b * T + query, h);
     const float *k = head_at(a->k, b * T + key, key_head);
@@ -168,6 +179,9 @@ static void attention_backward_tile(const Attention *a, const AttentionGradients
     // The causal mask hides from query j the keys after it.
     for (size_t j = query; j < min_size(end, key + LANES); j++)
         for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
+    for (size_t j = query; a->positions && j < end; j++) // and those of earlier documents
+        for (size_t i = key; i < min_size(first_key(a, b, j), key + LANES); i++)
+            p[(j - query) * LANES + i - key] = -INFINITY;
     for (size_t j = 0; j < queries; j++) {
         float lse = a->lse[head * T + query + j];
         float delta = g->delta[head * T + query + j];
@@ -208,10 +222,10 @@ static void attention_backward(Attention a, AttentionGradients g) {
         size_t squares = ceil_div(T - lag, SPAN);
 #pragma omp parallel for schedule(dynamic)
         for (size_t task = 0; task < B * heads * squares; task++) {
-            size_t first_key = task % squares * SPAN;
-            size_t first_query = first_key + lag;
+            size_t corner = task % squares * SPAN; // the square's first key
+            size_t first_query = corner + lag;
             size_t end = min_size(first_query + SPAN, T);
-            for (size_t key = first_key; key < min_size(first_key + SPAN, T); key += LANES)
+            for (size_t key = corner; key < min_size(corner + SPAN, T); key += LANES)
                 attention_backward_tile(&a, &g, task / squares, key, max_size(first_query, key), end);
         }
     }

@@ -147,6 +147,12 @@ static void allocate_scratch(Model *m) {
     m->s.destinations = scratch(m, sent_tokens);
     m->s.sent = allocate_token_buffers(m, sent_tokens);
     m->s.received = allocate_token_buffers(m, received_tokens);
+    if (m->plan->masked) {
+        m->s.counted = scratch(m, N);
+        m->s.counted_targets = scratch(m, N);
+        m->s.counted_x = scratch(m, N * C);
+        m->s.counted_dx = scratch(m, N * C);
+    }
     if (c->kv_rank) {
         m->s.latent_q = scratch(m, N * q_width(c));
         m->s.expanded = scratch(m, N * expanded_width(c));

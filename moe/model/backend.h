@@ -7,15 +7,46 @@
 #include "moe/model/sharding.h"
 #include "moe/model/tensors.h"
 
+enum { NO_TARGET = -1 }; // the target of a token that does not count in the loss
+
 // One micro-batch of one rank.
 typedef struct {
     const int *inputs, *targets; // (B, T)
     size_t B, T;                 // B may be 0, on a rank that only serves other ranks with its experts
     bool train;                  // a backward pass follows
-    float token_weight;          // of each token's cross-entropy in the objective: 1 / the tokens of the whole step
-    float router_weight;         // the same, for each token's balancing loss and z-loss
+    float token_weight;          // of each token's cross-entropy in the objective: 1 / the targets of the whole step
+    float router_weight;         // of each token's balancing loss and z-loss: 1 / the tokens of the whole step
     bool last;                   // it ends its step, so each gradient may be summed over ranks as soon as it is ready
+
+    // Under a plan that is `masked`, a sequence may be several documents or examples, and then padding. Padding has the
+    // input 0, the position 0 and NO_TARGET, and is sent to no expert.
+    const int *positions; // (B, T) each token's place in its document, outside which it sees nothing; or NULL
+    const int *lengths;   // (B) the tokens of each sequence before its padding; or NULL
 } Batch;
+
+// How much work some batches are, from which their FLOPs follow. Padding is not counted.
+typedef struct {
+    size_t tokens, targets;
+    size_t earlier_keys; // the sum of the tokens' positions
+} Work;
+
+static inline Work batch_work(Batch batch) {
+    Work work = {0};
+    for (size_t b = 0; b < batch.B; b++)
+        for (size_t t = 0; t < (batch.lengths ? (size_t)batch.lengths[b] : batch.T); t++) {
+            work.tokens++;
+            work.targets += batch.targets[b * batch.T + t] != NO_TARGET;
+            work.earlier_keys += batch.positions ? (size_t)batch.positions[b * batch.T + t] : t;
+        }
+    return work;
+}
+
+// On whole sequences of T tokens, this is flops_per_token for each.
+static inline double training_flops(const Config *c, Work work) {
+    const double keys = 2 * (double)work.earlier_keys + (double)work.tokens;
+    return (double)work.tokens * (double)(weight_flops(c) - head_flops(c)) +
+           (double)work.targets * (double)head_flops(c) + keys * (double)attention_flops(c, 1);
+}
 
 // Sums over tokens, so that micro-batches add up. The router's losses are means over the MoE layers.
 typedef struct {

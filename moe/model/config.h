@@ -133,6 +133,8 @@ static inline size_t qkv_weights(const Config *c) {
     return for_q + c->kv_rank * (c->dim + expanded_width(c)) + c->rope_dim * c->dim;
 }
 
+static inline size_t head_flops(const Config *c) { return 6 * c->vocab * c->dim; }
+
 // Each weight that a token meets costs one multiply-add forward, and two backward.
 static inline size_t weight_flops(const Config *c) {
     size_t weights = c->vocab * c->dim;

@@ -41,11 +41,12 @@ static inline Capacity exchange_capacity(const Config *c, size_t ep, size_t N) {
     return (Capacity){.fan_out = min_size(c->top_k, ep), .received = min_size(ep * N, rows), .rows = rows};
 }
 
-// Lists the ranks that have a token's K experts, each once, and pads the list with -1 up to the fan-out.
+// Lists the ranks that have a token's K experts, each once, and pads the list with -1 up to the fan-out. A token
+// that is only padding has the ids -1, and goes nowhere.
 ALSO_IN_KERNELS static inline void token_destinations(int *destinations, const int *ids, int K, int fan_out,
                                                       int experts_per_rank) {
     int found = 0;
-    for (int k = 0; k < K; k++) {
+    for (int k = 0; k < K && ids[k] >= 0; k++) {
         const int rank = ids[k] / experts_per_rank;
         int place = 0;
         while (place < found && destinations[place] != rank) place++;

@@ -14,6 +14,7 @@ typedef struct Plan {
     size_t micro_batch, seq_len; // the largest batch that a rank will see at once
     bool train;                  // without it, there are no gradients or moments
     bool recompute;
+    bool masked;             // its batches have positions and lengths, and may have NO_TARGET
     double aux_loss, z_loss; // the weights of the router's losses in the objective
     size_t step_batch;       // the sequences that a rank takes in a whole step
     Kernels kernels;         // of a GPU

@@ -69,7 +69,7 @@ static inline void cpu_attention(float *out, float *dqkv, float *dout, const flo
                                  const Config *c) {
     const size_t N = B * T;
     float *tiles = nans(thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
-    const Attention a = attention_of(out, nans(N * c->heads), tiles, (float *)qkv, B, T, c);
+    const Attention a = attention_of(out, nans(N * c->heads), tiles, (float *)qkv, (Batch){.B = B, .T = T}, c);
     attention_forward(a);
     float *dkv = nans(N * (q_width(c) + attended_width(c)));
     if (dqkv) attention_backward(a, attention_gradients(dqkv, nans(N * c->heads), dkv, dout, c));

@@ -434,8 +434,8 @@ TEST(qk_norm_and_rope) {
             slow_rotate(want + at, QK, D, (double)(n % T), 500);
         }
         fill_rope_table(rope_table, T, &c);
-        rope_forward(out, qkv, w, rope_table, N, T, &c);
-        rope_backward(dout, dw, nans(ceil_div(N, CHUNK) * gains), qkv, w, rope_table, N, T, &c);
+        rope_forward(out, qkv, w, rope_table, NULL, N, T, &c);
+        rope_backward(dout, dw, nans(ceil_div(N, CHUNK) * gains), qkv, w, rope_table, NULL, N, T, &c);
         check_close("out", out, want, N * W, 5e-6); // the angles are floats
         check_close("dqkv", dout, want_dx, N * W, 5e-6);
         check_close("dw", dw, want_dw, gains, 5e-6);

@@ -145,8 +145,8 @@ TEST(cuda_rope) {
         card_rope(got, got_dout, got_dw, qkv, w, N, T, &c);
 
         fill_rope_table(turns, T, &c);
-        rope_forward(out, qkv, w, turns, N, T, &c);
-        rope_backward(dout, dw, nans(N * gains), qkv, w, turns, N, T, &c);
+        rope_forward(out, qkv, w, turns, NULL, N, T, &c);
+        rope_backward(dout, dw, nans(N * gains), qkv, w, turns, NULL, N, T, &c);
         for (size_t n = 0; n < N; n++) check_like("out", got + n * (w ? QK : W), out + n * W, QK, BF16);
         check_like("dqkv", got_dout, dout, N * W, BF16);
         check_like("dw", got_dw, dw, gains, FP32);
