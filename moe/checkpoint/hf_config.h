@@ -230,8 +230,7 @@ static Config config_read(ConfigFile f) {
     const ModelType *type = config_type(f);
     const Config c = read_as_type(f, type);
 
-    // Unless more is known, a qwen2_moe is taken for our DeepSeekMoE, as release 0.1.0 took it. That had neither of
-    // these.
+    // A qwen2_moe that release 0.1.0 would have accepted is taken for our DeepSeekMoE, unless more is known.
     if (!type->always_has_qkv_bias || f.family || !(c.rope_scaling.type || c.shared_dim)) return c;
     f.family = "qwen2_moe";
     return config_read(f);
@@ -292,8 +291,9 @@ static bool can_express(const ModelType *type, const Config *c) {
     if (has_experts(type) != (c->experts > 0) || (type->assumed.kv_rank > 0) != (c->kv_rank > 0)) return false;
     if (type->heads_make_dim && q_width(c) != c->dim) return false;
     if (type->heads_divide_dim && c->dim % c->heads) return false;
-    if (c->router == SIGMOID_SCORES && c->experts < 2 * c->expert_groups)
-        return false; // they take each group's best two
+    if (type->even_latent_widths && (c->kv_rank % 2 || c->head_dim % 2)) return false;
+    const bool groups_have_pairs = c->experts >= 2 * c->expert_groups; // transformers sums each group's best two
+    if (c->router == SIGMOID_SCORES && !groups_have_pairs) return false;
     if (c->dense_layers && c->experts && !type_key(type, offsetof(Config, dense_layers))) return false;
 
     const Bytes printed = print_as_type(c, type);

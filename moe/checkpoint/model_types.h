@@ -21,6 +21,7 @@ typedef struct {
 
     bool heads_make_dim;        // it needs heads x head_dim to equal dim
     bool heads_divide_dim;      // it needs dim to be a multiple of the heads
+    bool even_latent_widths;    // it needs an even kv_rank and head_dim, to view what follows them as complex numbers
     bool top_1_keeps_its_score; // it ignores its renormalising key when a token has one expert
     bool states_topk_method;    // it ignores its groups unless "topk_method" asks for them
 
@@ -138,7 +139,7 @@ static const ModelType model_types[] = {
      .assumed = {V2_LATENT, .rope_theta = 1e4, .norm_eps = 1e-6, .shared_experts = 2},
      .keys = {DEEPSEEK_KEYS, GROUP_KEYS, LATENT_KEYS, KEY(dense_layers, "first_k_dense_replace")},
      .constants = {{"norm_topk_prob", "false"}},
-     .heads_divide_dim = true, .states_topk_method = true, .always_has_shared_mlp = true},
+     .heads_divide_dim = true, .even_latent_widths = true, .states_topk_method = true, .always_has_shared_mlp = true},
 
     {.name = "deepseek_v3", .architecture = "DeepseekV3ForCausalLM", DEEPSEEK_V3},
     {.name = "kimi_k2", DEEPSEEK_V3},

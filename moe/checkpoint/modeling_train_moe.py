@@ -20,9 +20,13 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 class TrainMoeConfig(PretrainedConfig):
     model_type = "train_moe"
 
+    # transformers 5 reads these two before it has set the keys that it does not know.
+    max_position_embeddings: int = 2048
+    rope_parameters: Any = None
 
-def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=bias)
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
 
 
 def rope_settings(c: Any) -> dict[str, Any]:
@@ -34,57 +38,70 @@ def yarn_sharpening(scaling: dict[str, Any], mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(scaling.get("factor", 1), 1))
 
 
-def rope_table(c: Any, width: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the cosines and sines (B, 1, T, width / 2). A scaled RoPE slows down a share of each pair's rotation."""
-    s = rope_settings(c)
-    pair = torch.arange(width // 2, device=positions.device).float()
-    frequency = 1 / s["rope_theta"] ** (2 * pair / width)
-    share, amplitude = torch.full_like(pair, s.get("rope_type") == "linear"), 1.0
-    if s.get("rope_type") == "llama3":
-        turns = s["original_max_position_embeddings"] * frequency / (2 * math.pi)
-        share = 1 - ((turns - s["low_freq_factor"]) / (s["high_freq_factor"] - s["low_freq_factor"])).clamp(0, 1)
+def slowed_share(s: dict[str, Any], frequency: Tensor) -> Tensor | float:
+    """A scaled RoPE slows each pair of channels down. Returns how far, from 0 for not at all to 1 for by its factor."""
+    if s["rope_type"] == "linear":
+        return 1.0
+    original = s["original_max_position_embeddings"] / (2 * math.pi)
+    if s["rope_type"] == "llama3":
+        low, high = s["low_freq_factor"], s["high_freq_factor"]
+        return 1 - ((original * frequency - low) / (high - low)).clamp(0, 1)
+    pairs = len(frequency)  # the rest is YaRN
+    first = max(pairs * math.log(original / s["beta_fast"], s["rope_theta"]), 0)
+    last = min(pairs * math.log(original / s["beta_slow"], s["rope_theta"]), 2 * pairs - 1)
+    if s.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    return ((torch.arange(pairs, device=frequency.device) - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def rope_table(s: dict[str, Any], width: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the cosines and the sines, both (B, 1, T, width / 2)."""
+    frequency = 1 / s["rope_theta"] ** (torch.arange(0, width, 2, device=positions.device) / width)
+    if "factor" in s:
+        share = slowed_share(s, frequency)
+        frequency = frequency * (1 - share + share / s["factor"])
+    amplitude = 1.0
     if s.get("rope_type") == "yarn":
-        wavelengths = (s["original_max_position_embeddings"] / s[turns] for turns in ("beta_fast", "beta_slow"))
-        first, last = (width * math.log(w / (2 * math.pi)) / (2 * math.log(s["rope_theta"])) for w in wavelengths)
-        if s.get("truncate", True):
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, width - 1)
-        share = ((pair - first) / (last - first or 0.001)).clamp(0, 1)
         amplitude = yarn_sharpening(s, 1)
         if s.get("mscale") and s.get("mscale_all_dim"):
             amplitude = yarn_sharpening(s, s["mscale"]) / yarn_sharpening(s, s["mscale_all_dim"])
         amplitude = s.get("attention_factor", amplitude)
-    angles = positions[:, None, :, None] * (frequency * (1 - share + share / s.get("factor", 1)))
+    angles = positions[:, None, :, None] * frequency
     return angles.cos() * amplitude, angles.sin() * amplitude
 
 
 class Attention(nn.Module):
     def __init__(self, c: Any, layer: int) -> None:
         super().__init__()
-        self.c, self.layer = c, layer
-        self.qk_dim, self.v_dim = c.head_dim + c.rope_dim, c.v_dim or c.head_dim
-        q_width, k_width = c.num_attention_heads * self.qk_dim, c.num_key_value_heads * self.qk_dim
+        self.c = c
+        self.layer = layer
+        self.qk_dim = c.head_dim + c.rope_dim
+        self.v_dim = c.v_dim or c.head_dim
+        q_width = c.num_attention_heads * self.qk_dim
+        k_width = c.num_key_value_heads * self.qk_dim
         v_width = c.num_key_value_heads * self.v_dim
-        if not c.kv_rank:
-            self.q_proj, self.k_proj, self.v_proj = (linear(c.hidden_size, w) for w in (q_width, k_width, v_width))
-        else:  # latent attention
-            if c.q_rank:
-                self.q_a_proj, self.q_b_proj = linear(c.hidden_size, c.q_rank), linear(c.q_rank, q_width)
-                self.q_a_layernorm = nn.RMSNorm(c.q_rank, 1e-6)
-            else:
-                self.q_proj = linear(c.hidden_size, q_width)
+        if c.q_rank:
+            self.q_a_proj = linear(c.hidden_size, c.q_rank)
+            self.q_a_layernorm = nn.RMSNorm(c.q_rank, 1e-6)
+            self.q_b_proj = linear(c.q_rank, q_width)
+        else:
+            self.q_proj = linear(c.hidden_size, q_width)
+        if c.kv_rank:
             self.kv_a_proj_with_mqa = linear(c.hidden_size, c.kv_rank + c.rope_dim)
             self.kv_a_layernorm = nn.RMSNorm(c.kv_rank, 1e-6)
             self.kv_b_proj = linear(c.kv_rank, c.num_key_value_heads * (c.head_dim + self.v_dim))
+        else:
+            self.k_proj = linear(c.hidden_size, k_width)
+            self.v_proj = linear(c.hidden_size, v_width)
         if c.qkv_bias:
             self.q_bias, self.k_bias, self.v_bias = (nn.Parameter(torch.zeros(w)) for w in (q_width, k_width, v_width))
         if c.qk_norm != "none":
-            widths = (q_width, k_width) if c.qk_norm == "whole" else (self.qk_dim, self.qk_dim)
-            self.q_norm, self.k_norm = (nn.RMSNorm(width, c.rms_norm_eps) for width in widths)
+            self.q_norm = nn.RMSNorm(q_width if c.qk_norm == "whole" else self.qk_dim, c.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(k_width if c.qk_norm == "whole" else self.qk_dim, c.rms_norm_eps)
         self.o_proj = linear(c.num_attention_heads * self.v_dim, c.hidden_size)
 
     def latent_qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """k and v come from one narrow vector, and all heads share the part of k that RoPE turns."""
+        """In latent attention, k and v come from one narrow vector, and all heads share the part of k that turns."""
         c = self.c
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if c.q_rank else self.q_proj(x)
         q_plain, q_rotary = q.unflatten(-1, (-1, self.qk_dim)).split([c.head_dim, c.rope_dim], -1)
@@ -94,16 +111,14 @@ class Attention(nn.Module):
         k_rotary = k_rotary[:, :, None].expand(-1, -1, c.num_key_value_heads, -1)
         if c.rope_interleaved:  # the pairs come as neighbours
             q_rotary, k_rotary = (torch.cat([r[..., 0::2], r[..., 1::2]], -1) for r in (q_rotary, k_rotary))
-        return (
-            torch.cat([q_plain, q_rotary], -1).flatten(2),
-            torch.cat([k_plain, k_rotary], -1).flatten(2),
-            v.flatten(2),
-        )
+        q = torch.cat([q_plain, q_rotary], -1)
+        k = torch.cat([k_plain, k_rotary], -1)
+        return q.flatten(2), k.flatten(2), v.flatten(2)
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         c = self.c
         start, width = (c.head_dim, c.rope_dim) if c.kv_rank else (0, int(c.head_dim * c.rotary_fraction))
-        cos, sin = (part.to(x.dtype) for part in rope_table(c, width, positions))
+        cos, sin = (part.to(x.dtype) for part in rope_table(rope_settings(c), width, positions))
         before, a, b, after = x.tensor_split([start, start + width // 2, start + width], -1)
         return torch.cat([before, a * cos - b * sin, b * cos + a * sin, after], -1)
 
@@ -126,8 +141,7 @@ class Attention(nn.Module):
         if c.kv_rank:
             scaling = rope_settings(c)
             scale *= yarn_sharpening(scaling, scaling.get("mscale_all_dim", 0)) ** 2
-        k, v = (t.repeat_interleave(c.num_attention_heads // c.num_key_value_heads, 1) for t in (k, v))
-        attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+        attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         out: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return out
 
@@ -135,7 +149,9 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, dim: int, width: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = linear(dim, width), linear(dim, width), linear(width, dim)
+        self.gate_proj = linear(dim, width)
+        self.up_proj = linear(dim, width)
+        self.down_proj = linear(width, dim)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -158,10 +174,13 @@ class Router(nn.Module):
         logits = x.float() @ self.weight.float().T
         scores = logits.sigmoid() if c.router == "sigmoid" else logits.softmax(-1)
         values = scores + self.e_score_correction_bias if c.selection_bias else scores
+
+        # A group is worth its best value, or under sigmoid scores its best two. Only the best groups offer experts.
         groups = values.unflatten(-1, (c.expert_groups, -1))
         worth = groups.topk(min(2 if c.router == "sigmoid" else 1, groups.shape[-1])).values.sum(-1)
         kept = torch.zeros_like(worth, dtype=torch.bool).scatter(1, worth.topk(c.top_groups).indices, True)
         ids = groups.masked_fill(~kept[..., None], -math.inf).flatten(1).topk(c.num_experts_per_tok).indices
+
         gates = scores.gather(1, ids)
         if c.renormalize:
             gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
@@ -217,9 +236,6 @@ class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):
         self.model.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.lm_head = linear(c.hidden_size, c.vocab_size)
         self.post_init()
-
-    def get_input_embeddings(self) -> Any:
-        return self.model.embed_tokens
 
     def forward(
         self,

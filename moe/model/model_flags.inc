@@ -7,7 +7,7 @@
 // clang-format off
 #define AT(field) offsetof(Config, field)
 // name             type    field                default  help                                     least, most
-{"family",          CHOICE, AT(family),          "qwen3_moe", "a set of defaults, listed at the end",
+{"family",          CHOICE, AT(family),          "qwen3_moe", "a set of defaults",
                     .list_choices = family_choices, .key = BY_MODEL_TYPE},
 {"layers",          COUNT,  AT(layers),          "4",     "transformer layers", 1, 1024,
                     .key = "num_hidden_layers", .required = true},
@@ -57,12 +57,13 @@
                     .key = "rope_theta", .keeps_tensors = true},
 {"rotary-fraction", REAL,   AT(rotary_fraction), "1",     "share of each head that RoPE turns", 1e-4, 1,
                     .key = BY_MODEL_TYPE, .keeps_tensors = true},
-{"kv-rank",         COUNT,  AT(kv_rank),         "auto",  "latent attention: width of the latent for k and v; 0 is off; auto is --dim / 4 in a family that has it", 0, 1 << 17,
+{"Latent attention"},
+{"kv-rank",         COUNT,  AT(kv_rank),         "auto",  "width of the latent for k and v; 0 is off; auto is --dim / 4 in a family that has it", 0, 1 << 17,
                     .key = BY_MODEL_TYPE},
-{"q-rank",          COUNT,  AT(q_rank),          "0",     "latent attention: width of the latent for q; 0 is none", 0, 1 << 17,
+{"q-rank",          COUNT,  AT(q_rank),          "0",     "width of the latent for q; 0 is none", 0, 1 << 17,
                     .key = BY_MODEL_TYPE},
-{"rope-dim",        COUNT,  AT(rope_dim),        "auto",  "latent attention: channels that RoPE turns, beyond --head-dim; auto is half of that", 0, 1 << 12,
+{"rope-dim",        COUNT,  AT(rope_dim),        "auto",  "channels that RoPE turns, beyond --head-dim; auto is half of that", 0, 1 << 12,
                     .key = BY_MODEL_TYPE},
-{"v-dim",           COUNT,  AT(v_dim),           "auto",  "latent attention: width of a head of v; auto is --head-dim", 0, 1 << 12,
+{"v-dim",           COUNT,  AT(v_dim),           "auto",  "width of a head of v; auto is --head-dim", 0, 1 << 12,
                     .key = BY_MODEL_TYPE},
 #undef AT

@@ -153,17 +153,27 @@ static bool writes_output(const Options *o) { return o->steps || o->out; }
 // ---------------------------------------------------------------------------------------------------------------------
 // The command line
 
+// Prints one of a family's flags, on a new line if this one is full. Returns the column after it.
+static int print_family_flag(int column, Text flag) {
+    enum { INDENT = 22, WIDTH = 110 };
+    if (column + (int)strlen(flag.s) >= WIDTH) column = printf("\n%*s", INDENT, "") - 1;
+    return column + printf(" %s", flag.s);
+}
+
 // Prints the flags that turn a model with no switch on into one of this family.
 static void print_family(const Family *family) {
     const Config plain = with_neutral_values((Config){0});
     const Config defaults = with_neutral_values(family->defaults);
-    printf("  %-20s", family->name);
-    FOR_FLAGS(flag, model_flags)
-        if (flag_differs(&defaults, &plain, flag))
-            printf(" --%s%s", flag->name, flag->type == SWITCH ? "" : text(" %s", flag_get(&defaults, flag).s).s);
-    if (family->latent_attention) printf(" --kv-rank DIM/4");
-    if (family->bias_rate) printf(" --bias-rate %g", family->bias_rate);
-    printf(" --aux-loss %g\n", family->aux_loss);
+    int column = printf("  %-20s", family->name);
+    FOR_FLAGS(flag, model_flags) {
+        if (!flag_differs(&defaults, &plain, flag)) continue;
+        const Text with_value = text("--%s %s", flag->name, flag_get(&defaults, flag).s);
+        column = print_family_flag(column, flag->type == SWITCH ? text("--%s", flag->name) : with_value);
+    }
+    if (family->latent_attention) column = print_family_flag(column, text("--kv-rank DIM/4"));
+    if (family->bias_rate) column = print_family_flag(column, text("--bias-rate %g", family->bias_rate));
+    print_family_flag(column, text("--aux-loss %g", family->aux_loss));
+    putchar('\n');
 }
 
 static void print_help(void) {
@@ -179,8 +189,7 @@ static void print_help(void) {
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
     for (size_t row = 0; row < LENGTH(option_table); row++) print_flag(stdout, &option_table[row]);
     fputs(HELP_AND_VERSION, stdout);
-    puts("\nFamilies. Unless its line says otherwise, a family has a softmax router, --routed-scale 1, and none of the "
-         "rest:");
+    puts("\nFamilies, by what each adds to a softmax router, --routed-scale 1 and plain attention:");
     for (size_t i = 0; i < NUM_FAMILIES; i++) print_family(&families[i]);
 }
 

@@ -228,8 +228,7 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
     file.family = typed_family(o) ? typed_family(o) : family_of_weights(file, folder.s);
     if (json_get(json, "quantization_config") && config_type(file))
         die("%s: \"quantization_config\" says that the weights are quantised, and train_moe reads only F32, BF16 and "
-            "F16; "
-            "take such a copy of them, or for fresh weights of this shape drop --init and use --config %s",
+            "F16; take such a copy of them, or for fresh weights of this shape drop --init and use --config %s",
             path.s, folder.s);
     const ChosenModel model = saved_model(o, folder.s, file, false, notes);
     json_free(json);

@@ -18,8 +18,7 @@ static void check_slices(const Config *c, const Config *dense, const char *folde
             c->expert_dim, width, folder, gcd(width, c->expert_dim));
     if (shared_width(c) >= width)
         die("--shared-experts %zu would take all the MLP in %s, which is %zu wide; use --shared-experts %zu, or a "
-            "smaller "
-            "--expert-dim",
+            "smaller --expert-dim",
             c->shared_experts, folder, width, width / c->expert_dim - 1);
 }
 

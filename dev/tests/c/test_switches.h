@@ -32,6 +32,7 @@ TEST(a_model_is_saved_as_its_familys_type_if_that_can_express_it) {
         {"--family granitemoe --experts 0", "granite"},
         {"--family deepseek_v2 --expert-groups 2 --q-rank 4", "deepseek_v2"},
         {"--family deepseek_v2 --renormalize", "train_moe"},
+        {"--family deepseek_v2 --kv-rank 5", "train_moe"},
         {"--family deepseek_v3 --shared-experts 0", "deepseek_v3"},
         {"--family deepseek_v3 --kv-heads 1", "train_moe"},
         {"--family deepseek_v3 --kv-rank 0", "train_moe"},
