@@ -240,7 +240,7 @@ class Router:
 
         values = self.logits if self.bias is None else self.scores() + self.bias
         if self.groups > 1:
-            groups = values.unflatten(-1, (self.groups, -1))
+            groups = values.view(BATCH, SEQ_LEN, self.groups, -1)
             worth = groups.topk(2 if self.sigmoid else 1).values.sum(-1)
             check_margin(worth, self.top_groups)
             values = groups.take_along_dim(worth.topk(self.top_groups).indices[..., None], -2).flatten(-2)

@@ -17,12 +17,17 @@ from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTra
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 
-class TrainMoeConfig(PretrainedConfig):
+class TrainMoeConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
     model_type = "train_moe"
 
     # transformers 5 reads these two before it has set the keys that it does not know.
     max_position_embeddings: int = 2048
     rope_parameters: Any = None
+
+    def __init__(self, tie_word_embeddings: bool = False, **keys: Any) -> None:
+        """transformers 4 ties by default, and so would leave that key out when it saves a tied model."""
+        super().__init__(**keys)
+        self.tie_word_embeddings = tie_word_embeddings
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -45,13 +50,13 @@ def slowed_share(s: dict[str, Any], frequency: Tensor) -> Tensor | float:
     original = s["original_max_position_embeddings"] / (2 * math.pi)
     if s["rope_type"] == "llama3":
         low, high = s["low_freq_factor"], s["high_freq_factor"]
-        return 1 - ((original * frequency - low) / (high - low)).clamp(0, 1)
+        return 1 - torch.clamp((original * frequency - low) / (high - low), 0, 1)
     pairs = len(frequency)  # the rest is YaRN
     first = max(pairs * math.log(original / s["beta_fast"], s["rope_theta"]), 0)
     last = min(pairs * math.log(original / s["beta_slow"], s["rope_theta"]), 2 * pairs - 1)
     if s.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    return ((torch.arange(pairs, device=frequency.device) - first) / (last - first or 0.001)).clamp(0, 1)
+    return torch.clamp((torch.arange(pairs, device=frequency.device) - first) / (last - first or 0.001), 0, 1)
 
 
 def rope_table(s: dict[str, Any], width: int, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,7 +181,7 @@ class Router(nn.Module):
         values = scores + self.e_score_correction_bias if c.selection_bias else scores
 
         # A group is worth its best value, or under sigmoid scores its best two. Only the best groups offer experts.
-        groups = values.unflatten(-1, (c.expert_groups, -1))
+        groups = values.view(len(x), c.expert_groups, -1)
         worth = groups.topk(min(2 if c.router == "sigmoid" else 1, groups.shape[-1])).values.sum(-1)
         kept = torch.zeros_like(worth, dtype=torch.bool).scatter(1, worth.topk(c.top_groups).indices, True)
         ids = groups.masked_fill(~kept[..., None], -math.inf).flatten(1).topk(c.num_experts_per_tok).indices
@@ -223,7 +228,7 @@ class Layer(nn.Module):
         return x
 
 
-class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):
+class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
     config_class = TrainMoeConfig
     base_model_prefix = "model"
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # if the config ties them
@@ -235,7 +240,7 @@ class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):
         self.model.layers = nn.ModuleList(Layer(c, layer) for layer in range(c.num_hidden_layers))
         self.model.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.lm_head = linear(c.hidden_size, c.vocab_size)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(
         self,

@@ -44,8 +44,8 @@ static Text group_problem(const Config *c) {
         return text("--top-groups %zu is more than --expert-groups %zu; use --top-groups auto", c->top_groups,
                     c->expert_groups);
     if (c->top_k > c->top_groups * (c->experts / c->expert_groups))
-        return text("--top-groups %zu have fewer experts than --top-k %zu; use --top-groups auto", c->top_groups,
-                    c->top_k);
+        return text("--top-groups %zu leaves a token fewer experts than --top-k %zu; use --top-groups auto",
+                    c->top_groups, c->top_k);
     return (Text){""};
 }
 

@@ -165,9 +165,12 @@ static void check_embedding_fits(const Tokenizer *t, size_t vocab, const char *f
 
 static void note_changes(FILE *notes, const Config *c, const Config *stored) {
     const bool upcycles = c->experts && !stored->experts;
-    FOR_FLAGS(flag, model_flags)
-        if (!upcycles && flag_differs(c, stored, flag))
+    FOR_FLAGS(flag, model_flags) {
+        const bool is_for_rope =
+            flag->field == offsetof(Config, rope_theta) || flag->field == offsetof(Config, rotary_fraction);
+        if ((!upcycles || is_for_rope) && flag_differs(c, stored, flag))
             say(notes, "changed     --%s from %s to %s", flag->name, flag_get(stored, flag).s, flag_get(c, flag).s);
+    }
     if (!upcycles && c->selection_bias && !stored->selection_bias)
         say(notes, "changed     --bias-rate gives the routers a selection bias, which starts at 0");
     if (upcycles && !c->renormalize)

@@ -141,6 +141,23 @@ TEST(dense_model_on_three_ranks) {
     check_against(&r, "on-3");
 }
 
+TEST(mixes_of_switches_on_four_ranks) {
+    for (size_t variant = MIXED_VARIANT; variant < NUM_VARIANTS; variant++) {
+        Reference r = prepare_layouts(variant_flags(variant), 12);
+        succeed(ON(4, LAYOUT_RUN "--seed %zu --ep 2 --out on-4", r.seed));
+        check_against(&r, "on-4");
+    }
+}
+
+// Each rank reads only its own experts' slices of the dense MLP.
+TEST(fine_upcycling_on_ranks) {
+    save_model(small_run("--experts 0 --dense-dim 20"), "dense");
+    const char *flags = "--init dense --experts 12 --expert-dim 4 --shared-experts 1 --steps 0 --seq-len 8";
+    TRAIN("%s --out alone", flags);
+    succeed(ON(3, "%s --ep 3 --out on-3", flags));
+    CHECK(same_files("alone/latest/" WEIGHTS_FILE, "on-3/latest/" WEIGHTS_FILE));
+}
+
 TEST(ranks_over_tcp) {
     Reference r = prepare_layouts(variant_flags(family_named("glm4_moe")), 12);
     succeed(text(MPIRUN "--mca btl self,tcp --mca btl_tcp_if_include lo -np 4 %s",

@@ -1,6 +1,7 @@
 // Any mix of a model's parts: what it is saved as, what may differ under --init, and upcycling.
 #pragma once
 #include "dev/tests/c/harness.h"
+#include "dev/tests/c/runs.h"
 #include "dev/tests/c/small_models.h"
 
 static const char *type_saved_in(const char *folder) {
@@ -72,6 +73,25 @@ TEST(a_switch_changes_one_thing) {
         }
 }
 
+// A job repeats its whole command line at each start, so every flag must agree with the model that it made.
+TEST(switches_survive_a_resume) {
+    put_config_with_constants();
+    static const char *const mixes[] = {
+        "--top-k 1 --bias-rate 0.1 --shared-experts 1 --shared-gate --rotary-fraction 0.5",
+        "--family deepseek_v3 --router softmax --expert-groups 2 --q-rank 3 --v-dim 5",
+        "--family qwen2_moe --experts 0 --qk-norm whole",
+        "--config constants.json --family deepseek_v2 --kv-rank 4 --top-k 1"};
+    for (size_t i = 0; i < LENGTH(mixes); i++) {
+        succeed("rm -rf whole resumed");
+        const Text job = text(TINY "%s --schedule constant --warmup 0 --resume", mixes[i]);
+        TRAIN("%s --steps 3 --out whole", job.s);
+        TRAIN("%s --steps 1 --out resumed", job.s);
+        TRAIN("%s --steps 2 --out resumed", job.s);
+        TRAIN("--resume --steps 3 --out resumed");
+        check_same_run("whole", "resumed");
+    }
+}
+
 TEST(top_1_from_scratch_is_not_renormalised) {
     CHECK(strstr(TRAIN(TINY "--top-k 1 --out run").out, "note        with --top-k 1 the gate is not renormalised"));
     CHECK(strstr(contents("run/latest/config.json").at, "\"norm_topk_prob\": false"));
@@ -97,6 +117,11 @@ TEST(flags_that_change_no_tensor_may_differ_from_the_model) {
         set_key(cases[i][1]);
         CHECK(by_flag != plain && by_flag == loss_on_ids("--init m"));
     }
+
+    // Upcycling changes much, but a change of RoPE is no part of it.
+    copy_fixture("qwen3");
+    const char *upcycled = TRAIN("--init m --experts 4 --rope-theta 7 --steps 0").out;
+    CHECK(strstr(upcycled, "changed     --rope-theta from 300.0 to 7.0") && !strstr(upcycled, "changed     --experts"));
 
     // A new selection bias starts at 0, and then moves. A job may repeat its whole command line.
     copy_fixture("qwen3_moe");

@@ -52,12 +52,22 @@ def test_shakespeare_gets_its_data_once(monkeypatch):
     assert "data/tinyshakespeare.txt" in run(script, PATH=stand_in("curl", offline)).stdout
 
 
+def test_tiny_deepseek_v3_learns():
+    flags = "--steps 10 --batch 2 --seq-len 32 --eval-tokens 64 --sample-tokens 1 --out run"
+    run([ROOT / "scripts/deepseek_v3_tiny.sh", *flags.split()])
+    steps = log_records("run", "loss")
+    assert steps[-1]["loss"] < steps[0]["loss"] - 1
+    config = json.loads(Path("run/latest/config.json").read_text())
+    assert (config["model_type"], config["n_group"], config["q_lora_rank"]) == ("deepseek_v3", 4, 64)
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "billions", "gigabytes"),
     [
         ("gpt2_moe", "", 0.56, 24),
         ("olmoe", "--gpus 2", 6.92, 80),
         ("deepseek_moe", "--gpus 2 --ep 2 --dense-dim 16", 16.38, 80),
+        ("deepseek_v2_lite", "--gpus 2 --ep 2 --dense-dim 16 --kv-rank 16 --head-dim 128", 15.71, 80),
     ],
 )
 def test_gpu_script(name, flags, billions, gigabytes):

@@ -27,6 +27,7 @@ VERSION_4 = transformers.__version__.startswith("4.")
 SHAPE = "--layers 3 --dim 24 --heads 4 --kv-heads 2 --experts 6 --top-k 3 --expert-dim 12 --rope-theta 321"
 
 # Every family in --help is tested. These flags give some of them a less usual shape.
+# transformers 4 routes in groups as we do only while no biased score is negative, so deepseek_v3's bias stays at 0.
 UNUSUAL = {
     "qwen3_moe": "--head-dim 10 --vocab 300",
     "mixtral": "--head-dim 8 --tie-embeddings",
@@ -35,7 +36,7 @@ UNUSUAL = {
     "glm4_moe": "--routed-scale 2 --bias-rate 0.02 --dense-layers 2 --head-dim 8",
     "granitemoe": "--tie-embeddings",
     "deepseek_v2": "--kv-heads 4 --expert-groups 3 --routed-scale 2",
-    "deepseek_v3": "--kv-heads 4 --q-rank 10 --v-dim 8 --expert-groups 3",
+    "deepseek_v3": "--kv-heads 4 --q-rank 10 --v-dim 8 --expert-groups 3 --bias-rate 0",
 }
 FAMILIES = {family: f"--family {family} {UNUSUAL.get(family, '')}" for family in families()}
 MODELS = FAMILIES | {
@@ -48,7 +49,7 @@ MODELS = FAMILIES | {
     "qwen2": "--family qwen2_moe --experts 0",
     "granite": "--family granitemoe --experts 0",
     "qwen2_moe, no biases and nothing shared": "--family qwen2_moe --qkv-bias=false --shared-experts 0",
-    "glm4_moe, every switch": "--family glm4_moe --qkv-bias --qk-norm head --rotary-fraction 0.7 --expert-groups 2",
+    "glm4_moe, its attention": "--family glm4_moe --qkv-bias --qk-norm head --rotary-fraction 0.7",
     "deepseek_v2, odd widths": "--family deepseek_v2 --kv-heads 4 --kv-rank 5 --head-dim 3",
     "deepseek_v2, nothing shared": "--family deepseek_v2 --kv-heads 4 --shared-experts 0",
     "deepseek_v3, odd widths": "--family deepseek_v3 --kv-heads 4 --kv-rank 5 --head-dim 3 --shared-experts 0",
