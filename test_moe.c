@@ -19,6 +19,7 @@
 #include "dev/tests/c/test_remedies.h"
 #include "dev/tests/c/test_switches.h"
 #include "dev/tests/c/test_tokenizer.h"
+#include "dev/tests/c/test_tuning.h"
 #ifdef OPEN_MPI
 #include "dev/tests/c/test_ranks.h"
 #endif
@@ -181,6 +182,14 @@ static void check_gradients(const char *flags, bool language) {
 
 TEST(gradients) {
     for (size_t i = 0; i < NUM_VARIANTS; i++) check_gradients(variant_flags(i), true);
+}
+
+TEST(adapter_gradients) {
+    const size_t variants[] = {family_named("granitemoe"), family_named("deepseek_v3"), MIXED_VARIANT};
+    for (size_t i = 0; i < LENGTH(variants); i++) {
+        save_model(small_run(variant_flags(variants[i])), text("base%zu", i).s);
+        check_gradients(text("--init base%zu --lora 3 --lora-alpha 2", i).s, true);
+    }
 }
 
 // Each of the router's losses alone, with the language loss off.
@@ -355,14 +364,14 @@ TEST(idle_expert) {
         Run *run = small_run("--family glm4_moe --dense-layers 0");
         const Layer *l = &model_of(run)->layers[1];
         const size_t up = 2 * 7 * 12, down = 12 * 7;
-        const float *dup = l->dw.expert_up + idle * up, *ddown = l->dw.expert_down + idle * down;
-        l->w.router_bias[idle] = 10;
+        const float *dup = l->w.expert_up.grad + idle * up, *ddown = l->w.expert_down.grad + idle * down;
+        l->w.router_bias.data[idle] = 10;
         accumulate(run);
         double *busy_up = widen(dup, up);
         double *busy_down = widen(ddown, down);
         CHECK(dot(dup, dup, up) > 0 && dot(ddown, ddown, down) > 0);
 
-        l->w.router_bias[idle] = -10;
+        l->w.router_bias.data[idle] = -10;
         CHECK(accumulate(run).load[5 + idle] == 0);
         check_close("an earlier micro-batch's dup", dup, busy_up, up, 0);
         check_close("an earlier micro-batch's ddown", ddown, busy_down, down, 0);
@@ -388,11 +397,11 @@ TEST(initial_weights) {
             check_near("variance", dot(w, w, t->size) / (double)t->size, 0.4 / 64 / (t->init == DEPTH_SCALED ? 6 : 1),
                        0.03);
     }
-    const float *embedding = model_of(run)->w.embedding;
+    const float *embedding = model_of(run)->w.embedding.data;
     check_near("the embedding's variance", dot(embedding, embedding, 19 * 64) / (19 * 64), 1, 0.15);
     const Layer *layers = model_of(run)->layers;
-    CHECK(!same_bits(layers[1].w.expert_up, layers[2].w.expert_up, 4) &&
-          !same_bits(layers[1].w.expert_up, layers[1].w.mlp_up, 4));
+    CHECK(!same_bits(layers[1].w.expert_up.data, layers[2].w.expert_up.data, 4) &&
+          !same_bits(layers[1].w.expert_up.data, layers[1].w.mlp_up.data, 4));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -461,7 +470,7 @@ TEST(router_ties_and_extremes) {
 TEST(top_1_router_learns_from_the_text) {
     Run *run = small_run("--family olmoe --top-k 1 --aux-loss 0 --z-loss 0");
     accumulate(run);
-    const float *g = model_of(run)->layers[0].dw.router;
+    const float *g = model_of(run)->layers[0].w.router.grad;
     CHECK(dot(g, g, 5 * 12) > 1e-8f);
 }
 
@@ -474,7 +483,7 @@ TEST(selection_bias) {
     Run *run = bare_run(SMALL "--family glm4_moe");
     const size_t many = (size_t)1 << 33, load[] = {many + 1, many, many - 1, 0, 2 * many};
     update_selection_bias(run->device, load, 0.25f);
-    CHECK(same_bits(model_of(run)->layers[1].w.router_bias, (float[]){-0.25f, 0, 0.25f, 0.25f, -0.25f}, 5));
+    CHECK(same_bits(model_of(run)->layers[1].w.router_bias.data, (float[]){-0.25f, 0, 0.25f, 0.25f, -0.25f}, 5));
 }
 
 // Of these four groups, the third has the best expert, the first the best pair, and the second is second in both.
@@ -520,7 +529,7 @@ TEST(step_that_is_not_finite_changes_nothing) {
             open_run_data(run);
             CHECK(train_step(run).finite);
         }
-        model_of(runs[0])->layers[1].dw.expert_down[3] = faults[i];
+        model_of(runs[0])->layers[1].w.expert_down.grad[3] = faults[i];
         CHECK(!train_step(runs[0]).finite && runs[0]->progress.step == 1 && runs[0]->progress.position == 4);
         for (State s = WEIGHTS; s < NUM_STATES; s++)
             if (s != GRADIENTS) check_same_state(runs[0], runs[1], s, 0);

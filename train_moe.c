@@ -19,8 +19,8 @@
 //
 // Comments use PyTorch's notation: a @ b is a matrix product, a * b is elementwise, x.T is a transpose, and x (N, C)
 // gives a row-major shape. dx is the gradient of the objective with respect to x. Functions take their outputs first,
-// and always add to the gradients of weights. Every sum is cut into chunks by its shape alone and added in a fixed
-// order, so any number of threads gives the same bits.
+// and always add to the gradients of weights, unless those are NULL because the weights are frozen. Every sum is cut
+// into chunks by its shape alone and added in a fixed order, so any number of threads gives the same bits.
 //
 // A section whose title starts with "Variant" is not run by the default model, and can be skipped.
 
@@ -40,6 +40,7 @@
 #include "moe/ranks/collectives.h"      // sum_real: a sum over all ranks
 #include "moe/cpu/simd.h"               // Vec, which is VL floats; vget and vput move as many as are left in a row
 #include "moe/cpu/gemm.h"               // gemm, for every large product: A_BT is a @ b.T, A_B a @ b, AT_B a.T @ b
+#include "moe/cpu/parameter.h"          // Parameter, a tensor's data and grad; gemm_by_weights and gemm_into_gradient
 #include "moe/cpu/attention.h"          // attention_forward and attention_backward
 #include "moe/cpu/sort.h"               // sort_by_key, a stable counting sort, and sum_of
 #include "moe/cpu/tensor_collectives.h" // all_gather, reduce_scatter and post_all_to_all
@@ -49,6 +50,7 @@
 #include "moe/run/lifecycle.h"          // Run: how a run starts and ends
 #include "moe/run/between_steps.h"      // saving, and what happens on an error or a divergence
 #include "moe/run/log.h"                // what each step prints and logs
+#include "moe/run/export.h"             // --export: the final model, in bf16
 #include "moe/run/sample.h"             // text from the trained model
 // clang-format on
 
@@ -56,9 +58,9 @@
 // Embedding: out[n] = w[tokens[n]]
 //   out (N, C)    w (V, C)
 
-static void embedding_forward(float *out, const float *w, const int *tokens, size_t N, size_t C) {
+static void embedding_forward(float *out, Parameter w, const int *tokens, size_t N, size_t C) {
 #pragma omp parallel for
-    for (size_t n = 0; n < N; n++) memcpy(out + n * C, w + (size_t)tokens[n] * C, C * sizeof *out);
+    for (size_t n = 0; n < N; n++) copy_from_parameter(out + n * C, w, (size_t)tokens[n] * C, C);
 }
 
 // dw[tokens[n]] += dout[n]. The positions are first sorted into bins by token, so that each element of dw has one
@@ -66,6 +68,7 @@ static void embedding_forward(float *out, const float *w, const int *tokens, siz
 static void embedding_backward(float *dw, int *order, const float *dout, const int *tokens, size_t N, size_t C) {
     enum { BINS = 256, CHANNELS = 128 };
     int offsets[BINS + 1];
+    if (!dw) return;
     sort_by_key(order, offsets, tokens, N, BINS);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (size_t c = 0; c < C; c += CHANNELS)
@@ -78,15 +81,15 @@ static void embedding_backward(float *dw, int *order, const float *dout, const i
 // Linear: out = x @ w.T + add, where `add` may be NULL
 //   out, add (N, O)    x (N, C)    w (O, C)
 
-static void linear_forward(float *out, const float *add, const float *x, const float *w, size_t N, size_t O, size_t C) {
-    gemm((Gemm){.form = A_BT, .c = out, .a = x, .b = w, .m = N, .n = O, .k = C, .add = add});
+static void linear_forward(float *out, const float *add, const float *x, Parameter w, size_t N, size_t O, size_t C) {
+    gemm_by_weights((Gemm){.form = A_BT, .c = out, .a = x, .m = N, .n = O, .k = C, .add = add}, w);
 }
 
 // dx = dout @ w + add, and dw += dout.T @ x.
-static void linear_backward(float *dx, const float *add, float *dw, const float *dout, const float *x, const float *w,
-                            size_t N, size_t O, size_t C) {
-    gemm((Gemm){.form = A_B, .c = dx, .a = dout, .b = w, .m = N, .n = C, .k = O, .add = add});
-    gemm((Gemm){.form = AT_B, .c = dw, .a = dout, .b = x, .m = O, .n = C, .k = N});
+static void linear_backward(float *dx, const float *add, const float *dout, const float *x, Parameter w, size_t N,
+                            size_t O, size_t C) {
+    gemm_by_weights((Gemm){.form = A_B, .c = dx, .a = dout, .m = N, .n = C, .k = O, .add = add}, w);
+    gemm_into_gradient((Gemm){.form = AT_B, .a = dout, .b = x, .m = O, .n = C, .k = N}, w);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -122,6 +125,7 @@ INLINE void normalize_backward(float *dout, float *dw, const float *x, const flo
 enum { CHUNK = 32 };
 
 static void add_chunks(float *dw, const float *chunk_dw, size_t N, size_t C) {
+    if (!dw) return;
 #pragma omp parallel for
     for (size_t c = 0; c < C; c += CACHE_LINE_FLOATS)
         for (size_t i = 0; i < ceil_div(N, CHUNK); i++)
@@ -292,6 +296,7 @@ static void bias_forward(float *x, const float *bias, size_t N, size_t W) {
 
 static void bias_backward(float *dbias, const float *dx, size_t N, size_t W) {
     enum { CHANNELS = 64 };
+    if (!dbias) return;
 #pragma omp parallel for
     for (size_t c = 0; c < W; c += CHANNELS)
         for (size_t n = 0; n < N; n++) add_to(dbias + c, dx + n * W + c, min_size(CHANNELS, W - c));
@@ -538,7 +543,7 @@ typedef struct {
 
 typedef struct {
     Rows rows;
-    const float *up, *down;
+    Parameter up, down;
     size_t C, H;
     float scale;        // multiplies every gate; it is 1, but for Granite's residual multiplier
     float *h;           // (R, 2 H) the only activation of the experts' own that is kept for backward
@@ -574,10 +579,11 @@ static void combine(float *out, const float *add, const float *y, const int *of_
     }
 }
 
-static void grouped_gemm(const Rows *rows, Gemm g) {
+// Makes a product a grouped GEMM over the experts of these rows.
+static Gemm grouped(const Rows *rows, Gemm g) {
     g.offsets = rows->offsets;
     g.groups = rows->experts;
-    gemm(g);
+    return g;
 }
 
 // The epilogue of h, which computes a = gate * silu(h1) * h3 for these rows and columns.
@@ -597,24 +603,23 @@ static void swiglu_forward(const void *experts, size_t row, size_t rows, size_t 
 
 // h = x[token] @ up.T, and then a.
 static void experts_up(const Experts *e, const float *x) {
-    grouped_gemm(&e->rows, (Gemm){.form = A_BT,
-                                  .c = e->h,
-                                  .a = x,
-                                  .b = e->up,
-                                  .m = e->rows.count,
-                                  .n = 2 * e->H,
-                                  .k = e->C,
-                                  .a_rows = e->rows.token,
-                                  .paired = true,
-                                  .epilogue = swiglu_forward,
-                                  .context = e});
+    Gemm g = {.form = A_BT,
+              .c = e->h,
+              .a = x,
+              .m = e->rows.count,
+              .n = 2 * e->H,
+              .k = e->C,
+              .a_rows = e->rows.token,
+              .paired = true,
+              .epilogue = swiglu_forward,
+              .context = e};
+    gemm_by_weights(grouped(&e->rows, g), e->up);
 }
 
-// y = a @ down.T + add, where `add` may be NULL.
+// y = a @ down.T + add, where `add` may be NULL. In a recomputation, y is NULL too.
 static void experts_down(float *y, const float *add, const Experts *e) {
-    size_t R = e->rows.count;
-    grouped_gemm(&e->rows,
-                 (Gemm){.form = A_BT, .c = y, .a = e->a, .b = e->down, .m = R, .n = e->C, .k = e->H, .add = add});
+    Gemm g = {.form = A_BT, .c = y, .a = e->a, .m = e->rows.count, .n = e->C, .k = e->H, .add = add};
+    gemm_by_weights(grouped(&e->rows, g), e->down);
 }
 
 // The experts' backward pass is four grouped GEMMs. out[n] is a plain sum, so each of its rows has dy = dout[n]. Then:
@@ -662,27 +667,27 @@ static void swiglu_backward(const void *experts, size_t row, size_t rows, size_t
 // GEMMs 1 and 2. dx (R, C) is each row's part of its token's gradient, which is still to be combined.
 static void experts_backward_input(float *dx, const float *dout, const Experts *e) {
     size_t R = e->rows.count, C = e->C, H = e->H;
-    grouped_gemm(&e->rows, (Gemm){.form = A_B,
-                                  .c = e->a, // da, until the epilogue replaces it with a
-                                  .a = dout,
-                                  .b = e->down,
-                                  .m = R,
-                                  .n = H,
-                                  .k = C,
-                                  .a_rows = e->rows.token,
-                                  .epilogue = swiglu_backward,
-                                  .context = e});
-    grouped_gemm(&e->rows, (Gemm){.form = A_B, .c = dx, .a = e->dh, .b = e->up, .m = R, .n = C, .k = 2 * H});
+    Gemm to_da = {.form = A_B,
+                  .c = e->a, // da, until the epilogue replaces it with a
+                  .a = dout,
+                  .m = R,
+                  .n = H,
+                  .k = C,
+                  .a_rows = e->rows.token,
+                  .epilogue = swiglu_backward,
+                  .context = e};
+    Gemm to_dx = {.form = A_B, .c = dx, .a = e->dh, .m = R, .n = C, .k = 2 * H};
+    gemm_by_weights(grouped(&e->rows, to_da), e->down);
+    gemm_by_weights(grouped(&e->rows, to_dx), e->up);
 }
 
 // GEMMs 3 and 4. They use the a and dh that experts_backward_input left.
-static void experts_backward_weights(float *dup, float *ddown, const float *dout, const float *x, const Experts *e) {
+static void experts_backward_weights(const float *dout, const float *x, const Experts *e) {
     size_t R = e->rows.count, C = e->C, H = e->H;
-    const int *token = e->rows.token;
-    grouped_gemm(&e->rows,
-                 (Gemm){.form = AT_B, .c = ddown, .a = dout, .b = e->a, .m = C, .n = H, .k = R, .a_rows = token});
-    grouped_gemm(&e->rows,
-                 (Gemm){.form = AT_B, .c = dup, .a = e->dh, .b = x, .m = 2 * H, .n = C, .k = R, .b_rows = token});
+    Gemm to_ddown = {.form = AT_B, .a = dout, .b = e->a, .m = C, .n = H, .k = R, .a_rows = e->rows.token};
+    Gemm to_dup = {.form = AT_B, .a = e->dh, .b = x, .m = 2 * H, .n = C, .k = R, .b_rows = e->rows.token};
+    gemm_into_gradient(grouped(&e->rows, to_ddown), e->down);
+    gemm_into_gradient(grouped(&e->rows, to_dup), e->up);
 }
 
 // Adds up the partial sums of a row's dgate that experts_backward_input left.
@@ -713,8 +718,8 @@ static void experts_backward_gates(float *dgates, const Experts *e, size_t slots
 enum { HEAD_ROWS = 1024 };
 
 // Returns the sum of the tokens' losses.
-static double head_loss(float *dx, float *dw, float *logits, float *losses, const float *x, const float *w,
-                        const int *targets, float weight, bool train, size_t N, size_t V, size_t C) {
+static double head_loss(float *dx, float *logits, float *losses, const float *x, Parameter w, const int *targets,
+                        float weight, bool train, size_t N, size_t V, size_t C) {
     for (size_t first = 0; first < N; first += HEAD_ROWS) {
         size_t rows = min_size(HEAD_ROWS, N - first);
         linear_forward(logits, NULL, x + first * C, w, rows, V, C);
@@ -728,7 +733,7 @@ static double head_loss(float *dx, float *dw, float *logits, float *losses, cons
             z[targets[n]] -= weight;
         }
         lap("cross-entropy");
-        if (train) linear_backward(dx + first * C, NULL, dw, logits, x + first * C, w, rows, V, C);
+        if (train) linear_backward(dx + first * C, NULL, logits, x + first * C, w, rows, V, C);
         lap("head backward");
     }
     return sum_of(losses, N);
@@ -737,22 +742,29 @@ static double head_loss(float *dx, float *dw, float *logits, float *losses, cons
 // ---------------------------------------------------------------------------------------------------------------------
 // The model's memory
 
+// A Parameter for each row of the tensor table, as in w.router.
+#define AS_PARAMETER(name, ...) Parameter name;
+typedef struct {
+    PARAMETERS(AS_PARAMETER)
+} Parameters;
+
 // A layer's weights, and what it keeps for its backward pass. Under --recompute (activation checkpointing), each layer
 // has only x, routing.ids and traffic to itself. All layers share the other buffers, which backward fills again.
 typedef struct {
-    Weights w, dw;
+    Parameters w;
     float *x, *attn_in;      // (N, C) the layer's input, and that normalised
     float *qkv, *rotated;    // (N, W) before and after QK-norm and RoPE
     float *attended, *lse;   // (N, Q), (B, heads, T) attention's outputs
     float *middle, *mlp_in;  // (N, C) the residual stream after attention, and that normalised
     float *mlp_h, *expert_h; // h of the dense or shared MLP, and of the routed experts
     Routing routing;
-    Rows rows; // of this rank's experts
+    Rows rows;       // of this rank's experts
+    float *kv_cache; // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
 
     // These serve variants.
     float *shared_gates;          // (N)
     float *q_latent, *q_normed;   // (N, q_rank) before and after its norm
-    float *kv_latent, *kv_normed; // (N, kv_rank)
+    float *kv_latent, *kv_normed; // (N, kv_rank + rope_dim), (N, kv_rank)
 
     // These serve expert parallelism.
     Rows by_rank;      // this rank's tokens, sorted by the ranks that they go to as if those were experts
@@ -786,8 +798,8 @@ typedef struct {
     int *counted, *counted_targets;  // (N) the tokens that have a target, and those targets
     float *counted_x, *counted_dx;   // (N, C) their rows of the head's input, and of its gradient
     float *dshared_logits;           // (N)
-    float *latent_q, *expanded, *kr; // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
-    float *dlatent, *dlatent_normed; // (N, the larger rank)
+    float *latent_q, *expanded;      // (N, Q), (N, expanded_width); or in backward, their gradients
+    float *dlatent, *dlatent_normed; // the gradients of a layer's q_latent and q_normed, or kv_latent and kv_normed
 
     // These serve expert parallelism.
     int *destinations;                // (N, F) the ranks that each token goes to
@@ -802,18 +814,19 @@ typedef struct {
     float *(*buckets)[NUM_STATES]; // [bucket][state]: whole for weights and gradients, this rank's shard for moments
     Capacity capacity;             // of the buffers of rows and of received tokens
     Layer *layers;
-    Weights w, dw;      // the tensors outside the layers; like a layer's, they point into the buckets
+    Parameters w;       // the tensors outside the layers; like a layer's, they point into the buckets
     float *rope_table;  // (T, D)
     float *x, *head_in; // (N, C) the last layer's output, and that normalised
     float *dstream;     // (N, C) the gradient of the residual stream, as far back as backward has come
     float *dnormed;     // (N, C) the gradient of the output of the norm that backward comes to next
     ModelScratch s;
+    Adapter *adapters; // under --lora, [t->index] is that of tensor t
 } Model;
 
 enum { NORM_CHUNK = 1 << 14 }; // the elements of a gradient that make one partial sum of its squared norm
 
-// This allocates all of those buffers. It has model_create, model_measure, model_read, model_write and model_destroy,
-// and `element`, which finds a tensor's weights, gradients or moments in their bucket.
+// This allocates all of those buffers. It has model_create, model_measure, model_allocate_cache, model_read,
+// model_write and model_destroy, and `element`, which finds a tensor's weights, gradients or moments in their bucket.
 #include "moe/cpu/buffers.inc"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -828,23 +841,20 @@ enum { NORM_CHUNK = 1 << 14 }; // the elements of a gradient that make one parti
 
 #define LATENT_EPS 1e-6f // of both norms, as in transformers
 
-// out = norm(x @ down.T) @ up.T, or x @ up.T if the rank is 0.
+// latent = x @ down.T, and out = norm(the first `rank` channels of that) @ up.T. If the rank is 0, out = x @ up.T.
 typedef struct {
-    const float *down, *gains, *up; // (rank, C), (rank), (O, rank)
-    float *ddown, *dgains, *dup;
-    float *latent, *normed; // (N, rank)
-    size_t rank, O;
+    Parameter down, gains, up; // (width, C), (rank), (O, rank)
+    float *latent, *normed;    // (N, width), (N, rank)
+    size_t width, rank, O;
 } LowRank;
 
 static LowRank q_projection(const Layer *l, const Config *c) {
     return (LowRank){.down = l->w.q_down,
                      .gains = l->w.q_down_norm,
                      .up = l->w.q_up,
-                     .ddown = l->dw.q_down,
-                     .dgains = l->dw.q_down_norm,
-                     .dup = l->dw.q_up,
                      .latent = l->q_latent,
                      .normed = l->q_normed,
+                     .width = c->q_rank,
                      .rank = c->q_rank,
                      .O = q_width(c)};
 }
@@ -853,11 +863,9 @@ static LowRank kv_projection(const Layer *l, const Config *c) {
     return (LowRank){.down = l->w.kv_down,
                      .gains = l->w.kv_down_norm,
                      .up = l->w.kv_up,
-                     .ddown = l->dw.kv_down,
-                     .dgains = l->dw.kv_down_norm,
-                     .dup = l->dw.kv_up,
                      .latent = l->kv_latent,
                      .normed = l->kv_normed,
+                     .width = c->kv_rank + c->rope_dim,
                      .rank = c->kv_rank,
                      .O = expanded_width(c)};
 }
@@ -867,22 +875,31 @@ static void low_rank_forward(float *out, const float *x, LowRank p, size_t N, si
         linear_forward(out, NULL, x, p.up, N, p.O, C);
         return;
     }
-    linear_forward(p.latent, NULL, x, p.down, N, p.rank, C);
-    rmsnorm_forward(p.normed, p.latent, p.gains, N, p.rank, LATENT_EPS);
+    linear_forward(p.latent, NULL, x, p.down, N, p.width, C);
+#pragma omp parallel for
+    for (size_t n = 0; n < N; n++)
+        normalize(p.normed + n * p.rank, p.latent + n * p.width, p.gains.data, p.rank, LATENT_EPS);
     linear_forward(out, NULL, p.normed, p.up, N, p.O, p.rank);
 }
 
-// Adds to dx.
-static void low_rank_backward(float *dx, ModelScratch *s, const float *dout, const float *x, LowRank p, size_t N,
-                              size_t C) {
+// dx = add + the gradient. s->dlatent has that of the channels beyond the rank already.
+static void low_rank_backward(float *dx, const float *add, ModelScratch *s, const float *dout, const float *x,
+                              LowRank p, size_t N, size_t C) {
     if (!p.rank) {
-        linear_backward(dx, dx, p.dup, dout, x, p.up, N, p.O, C);
+        linear_backward(dx, add, dout, x, p.up, N, p.O, C);
         return;
     }
-    linear_backward(s->dlatent_normed, NULL, p.dup, dout, p.normed, p.up, N, p.O, p.rank);
-    memset(s->dlatent, 0, N * p.rank * sizeof *s->dlatent);
-    rmsnorm_backward(s->dlatent, p.dgains, s->chunk_dw, s->dlatent_normed, p.latent, p.gains, N, p.rank, LATENT_EPS);
-    linear_backward(dx, dx, p.ddown, s->dlatent, x, p.down, N, p.rank, C);
+    linear_backward(s->dlatent_normed, NULL, dout, p.normed, p.up, N, p.O, p.rank);
+#pragma omp parallel for
+    for (size_t first = 0; first < N; first += CHUNK) {
+        float *sum = memset(s->chunk_dw + first / CHUNK * p.rank, 0, p.rank * sizeof *sum);
+        for (size_t n = first; n < min_size(first + CHUNK, N); n++) {
+            float *dlatent = memcpy(s->dlatent + n * p.width, s->dlatent_normed + n * p.rank, p.rank * sizeof *dlatent);
+            normalize_backward(dlatent, sum, p.latent + n * p.width, p.gains.data, p.rank, LATENT_EPS);
+        }
+    }
+    add_chunks(p.gains.grad, s->chunk_dw, N, p.rank);
+    linear_backward(dx, add, s->dlatent, x, p.down, N, p.width, C);
 }
 
 // DeepSeek's matrices give each of RoPE's pairs as neighbours, while `rotate` wants the pairs' first channels and then
@@ -898,7 +915,6 @@ static void latent_forward(Model *m, Layer *l, size_t N) {
     size_t C = c->dim, P = c->head_dim, R = c->rope_dim, Dv = c->v_dim;
     low_rank_forward(m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
     low_rank_forward(m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
-    linear_forward(m->s.kr, NULL, l->attn_in, l->w.kv_down + c->kv_rank * C, N, R, C);
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
         for (size_t h = 0; h < c->heads; h++) {
@@ -907,11 +923,12 @@ static void latent_forward(Model *m, Layer *l, size_t N) {
             memcpy(q, from, P * sizeof *q);
             for (size_t i = 0; i < R; i++) q[P + i] = from[P + rotary_source(i, c)];
         }
+        const float *kr = l->kv_latent + n * (c->kv_rank + R) + c->kv_rank;
         for (size_t h = 0; h < c->kv_heads; h++) {
             const float *from = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
             float *k = head_at(k_in(l->qkv, c), n, h);
             memcpy(k, from, P * sizeof *k);
-            for (size_t i = 0; i < R; i++) k[P + i] = m->s.kr[n * R + rotary_source(i, c)];
+            for (size_t i = 0; i < R; i++) k[P + i] = kr[rotary_source(i, c)];
             memcpy(head_at(v_in(l->qkv, c), n, h), from + P, Dv * sizeof *from);
         }
     }
@@ -929,7 +946,7 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
             memcpy(to, dq, P * sizeof *to);
             for (size_t i = 0; i < R; i++) to[P + rotary_source(i, c)] = dq[P + i];
         }
-        float *dkr = memset(m->s.kr + n * R, 0, R * sizeof *dkr);
+        float *dkr = memset(m->s.dlatent + n * (c->kv_rank + R) + c->kv_rank, 0, R * sizeof *dkr);
         for (size_t h = 0; h < c->kv_heads; h++) {
             const float *dk = head_at(k_in(m->s.dqkv, c), n, h);
             float *to = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
@@ -938,10 +955,8 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
             memcpy(to + P, head_at(v_in(m->s.dqkv, c), n, h), Dv * sizeof *to);
         }
     }
-    size_t kr_rows = c->kv_rank * C; // where they start in kv_down
-    linear_backward(m->dnormed, NULL, l->dw.kv_down + kr_rows, m->s.kr, l->attn_in, l->w.kv_down + kr_rows, N, R, C);
-    low_rank_backward(m->dnormed, &m->s, m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
-    low_rank_backward(m->dnormed, &m->s, m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
+    low_rank_backward(m->dnormed, NULL, &m->s, m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
+    low_rank_backward(m->dnormed, m->dnormed, &m->s, m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -959,8 +974,7 @@ static void shared_gate_backward(Model *m, Layer *l, const Experts *mlp, size_t 
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++)
         m->s.dshared_logits[n] = dgate_of_row(mlp, n) * l->shared_gates[n] * (1 - l->shared_gates[n]);
-    linear_backward(m->dnormed, m->dnormed, l->dw.shared_gate, m->s.dshared_logits, l->mlp_in, l->w.shared_gate, N, 1,
-                    mlp->C);
+    linear_backward(m->dnormed, m->dnormed, m->s.dshared_logits, l->mlp_in, l->w.shared_gate, N, 1, mlp->C);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -970,7 +984,7 @@ static void shared_gate_backward(Model *m, Layer *l, const Experts *mlp, size_t 
 // From here on, a forward pass whose `out` is NULL is a recomputation, which stops when it has what backward needs.
 
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
-    return (Experts){.rows = {.count = N, .gate = l->w.shared_gate ? l->shared_gates : NULL},
+    return (Experts){.rows = {.count = N, .gate = l->w.shared_gate.data ? l->shared_gates : NULL},
                      .up = l->w.mlp_up,
                      .down = l->w.mlp_down,
                      .C = m->c->dim,
@@ -1000,9 +1014,9 @@ static Experts experts_of(const Model *m, const Layer *l) {
 static const float *mlp_forward(Model *m, Layer *l, float *out, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return l->middle;
-    if (l->w.shared_gate) shared_gate_forward(l, N, mlp.C);
+    if (l->w.shared_gate.data) shared_gate_forward(l, N, mlp.C);
     experts_up(&mlp, l->mlp_in);
-    if (out) experts_down(out, l->middle, &mlp);
+    experts_down(out, l->middle, &mlp);
     lap("mlp");
     return out;
 }
@@ -1012,8 +1026,8 @@ static const float *mlp_backward(Model *m, Layer *l, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return NULL;
     experts_backward_input(m->dnormed, m->dstream, &mlp);
-    experts_backward_weights(l->dw.mlp_up, l->dw.mlp_down, m->dstream, l->mlp_in, &mlp);
-    if (l->w.shared_gate) shared_gate_backward(m, l, &mlp, N);
+    experts_backward_weights(m->dstream, l->mlp_in, &mlp);
+    if (l->w.shared_gate.data) shared_gate_backward(m, l, &mlp, N);
     lap("mlp backward");
     return m->dnormed;
 }
@@ -1023,7 +1037,7 @@ static void routed_forward(Model *m, Layer *l, float *out, const float *add, Tok
     sort_rows(&l->rows, in.ids, in.gates, N, m->c->top_k);
     Experts experts = experts_of(m, l);
     experts_up(&experts, in.x);
-    if (out) experts_down(m->s.y, NULL, &experts);
+    experts_down(out ? m->s.y : NULL, NULL, &experts);
     lap("experts");
     if (out) combine(out, add, m->s.y, l->rows.of_slot, N, m->c->top_k, m->c->dim);
     lap("combine");
@@ -1043,7 +1057,7 @@ static void routed_backward_input(Model *m, Layer *l, float *dx, const float *ad
 // This follows routed_backward_input. It is separate so that under --ep, dx can be on its way back meanwhile.
 static void routed_backward_weights(Model *m, Layer *l, const float *dout, const float *x) {
     Experts experts = experts_of(m, l);
-    experts_backward_weights(l->dw.expert_up, l->dw.expert_down, dout, x, &experts);
+    experts_backward_weights(dout, x, &experts);
     lap("experts backward, weights");
 }
 
@@ -1084,8 +1098,8 @@ static Exchange plan_exchange(Model *m, Layer *l, size_t N, bool new_choice) {
 }
 
 // out[r] = x[token[r]], which is the same lookup as an embedding's.
-static void gather_rows(float *out, const float *x, const Rows *rows, size_t C) {
-    embedding_forward(out, x, rows->token, rows->count, C);
+static void gather_rows(float *out, float *x, const Rows *rows, size_t C) {
+    embedding_forward(out, (Parameter){.data = x}, rows->token, rows->count, C);
 }
 
 // Copies our tokens into the send buffers, in order of destination, with their ids renumbered for that rank.
@@ -1179,14 +1193,26 @@ static void ep_backward(Model *m, Layer *l, size_t N) {
 // norm, in m->dnormed. Then norm_backward adds to m->dstream, which by the residual connection makes it the gradient of
 // the input.
 
-static void norm_forward(const Model *m, float *out, const float *x, const float *w, size_t N) {
-    rmsnorm_forward(out, x, w, N, m->c->dim, (float)m->c->norm_eps);
+static void norm_forward(const Model *m, float *out, const float *x, Parameter w, size_t N) {
+    rmsnorm_forward(out, x, w.data, N, m->c->dim, (float)m->c->norm_eps);
     lap("rmsnorm");
 }
 
-static void norm_backward(Model *m, float *dw, const float *x, const float *w, size_t N) {
-    rmsnorm_backward(m->dstream, dw, m->s.chunk_dw, m->dnormed, x, w, N, m->c->dim, (float)m->c->norm_eps);
+static void norm_backward(Model *m, const float *x, Parameter w, size_t N) {
+    rmsnorm_backward(m->dstream, w.grad, m->s.chunk_dw, m->dnormed, x, w.data, N, m->c->dim, (float)m->c->norm_eps);
     lap("rmsnorm backward");
+}
+
+// In sampling, the new tokens' keys and values join those of the `past` ones in the layer's KV cache. The prompt comes
+// all at once, and then each token alone.
+static void attention_with_cache(Attention a, float *cache, size_t past) {
+    size_t k_size = a.k.heads * a.k.D, pitch = k_size + a.v.heads * a.v.D;
+    for (size_t t = 0; t < a.T; t++) memcpy(cache + (past + t) * pitch, head_at(a.k, t, 0), pitch * sizeof *cache);
+    a.k.at = cache;
+    a.v.at = cache + k_size;
+    a.k.pitch = a.v.pitch = pitch;
+    if (past) attention_of_one_query(a, past + 1);
+    else attention_forward(a);
 }
 
 // Attention's output is linear in v, so Granite's residual multiplier is applied to that.
@@ -1196,12 +1222,14 @@ static void attention_half_forward(Model *m, Layer *l, Batch batch) {
     norm_forward(m, l->attn_in, l->x, l->w.attn_norm, N);
     if (c->kv_rank) latent_forward(m, l, N);
     else linear_forward(l->qkv, NULL, l->attn_in, l->w.qkv, N, W, C);
-    if (c->qkv_bias) bias_forward(l->qkv, l->w.qkv_bias, N, W);
+    if (c->qkv_bias) bias_forward(l->qkv, l->w.qkv_bias.data, N, W);
     lap("projections");
-    rope_forward(l->rotated, l->qkv, l->w.qk_norm, m->rope_table, batch.positions, N, T, c);
+    rope_forward(l->rotated, l->qkv, l->w.qk_norm.data, m->rope_table, batch.positions, N, T, c);
     multiply(v_in(l->rotated, c).at, c->residual_scale, N, v_width(c), W);
     lap("qk-norm, rope");
-    attention_forward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c));
+    Attention attention = attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c);
+    if (is_sampling && N) attention_with_cache(attention, l->kv_cache, batch.past);
+    else attention_forward(attention);
     lap_with("attention", N * attention_forward_flops(c, T));
     linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections");
@@ -1210,21 +1238,20 @@ static void attention_half_forward(Model *m, Layer *l, Batch batch) {
 static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
     size_t T = batch.T, N = batch.B * T, C = c->dim, W = qkv_width(c);
-    linear_backward(m->s.dattended, NULL, l->dw.attn_out, m->dstream, l->attended, l->w.attn_out, N, C,
-                    attended_width(c));
+    linear_backward(m->s.dattended, NULL, m->dstream, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections backward");
     attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c),
                        attention_gradients(m->s.dqkv, m->s.delta, m->s.dkv, m->s.dattended, c));
     lap_with("attention backward", 2 * N * attention_forward_flops(c, T));
     multiply(v_in(m->s.dqkv, c).at, c->residual_scale, N, v_width(c), W);
-    rope_backward(m->s.dqkv, l->dw.qk_norm, m->s.chunk_dw, l->qkv, l->w.qk_norm, m->rope_table, batch.positions, N, T,
-                  c);
+    rope_backward(m->s.dqkv, l->w.qk_norm.grad, m->s.chunk_dw, l->qkv, l->w.qk_norm.data, m->rope_table,
+                  batch.positions, N, T, c);
     lap("qk-norm, rope backward");
-    if (c->qkv_bias) bias_backward(l->dw.qkv_bias, m->s.dqkv, N, W);
+    if (c->qkv_bias) bias_backward(l->w.qkv_bias.grad, m->s.dqkv, N, W);
     if (c->kv_rank) latent_backward(m, l, N);
-    else linear_backward(m->dnormed, NULL, l->dw.qkv, m->s.dqkv, l->attn_in, l->w.qkv, N, W, C);
+    else linear_backward(m->dnormed, NULL, m->s.dqkv, l->attn_in, l->w.qkv, N, W, C);
     lap("projections backward");
-    norm_backward(m, l->dw.attn_norm, l->x, l->w.attn_norm, N);
+    norm_backward(m, l->x, l->w.attn_norm, N);
 }
 
 // A recomputation does not `choose`: the tokens go to the experts that they went to the first time.
@@ -1232,12 +1259,12 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool c
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
     norm_forward(m, l->mlp_in, l->middle, l->w.mlp_norm, N);
-    if (!l->w.router) {
+    if (!l->w.router.data) {
         mlp_forward(m, l, out, N);
         return;
     }
     linear_forward(l->routing.logits, NULL, l->mlp_in, l->w.router, N, c->experts, C);
-    if (choose) router_choose(l->routing, l->w.router_bias, N, c);
+    if (choose) router_choose(l->routing, l->w.router_bias.data, N, c);
     l->routing.lengths = batch.lengths;
     router_forward(l->routing, batch.B, batch.T, c);
     lap("router");
@@ -1254,7 +1281,7 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool c
 static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
-    if (!l->w.router) {
+    if (!l->w.router.data) {
         mlp_backward(m, l, N);
     } else {
         if (m->plan->layout.ep > 1) {
@@ -1267,10 +1294,10 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
         double weight = batch.router_weight / (double)moe_layers(c); // the router's losses are means over layers
         router_backward(m->s.dlogits, m->s.dgates, l->routing, (float)(m->plan->aux_loss * weight),
                         (float)(m->plan->z_loss * weight), batch.B, batch.T, c);
-        linear_backward(m->dnormed, m->dnormed, l->dw.router, m->s.dlogits, l->mlp_in, l->w.router, N, c->experts, C);
+        linear_backward(m->dnormed, m->dnormed, m->s.dlogits, l->mlp_in, l->w.router, N, c->experts, C);
         lap("router backward");
     }
-    norm_backward(m, l->dw.mlp_norm, l->middle, l->w.mlp_norm, N);
+    norm_backward(m, l->middle, l->w.mlp_norm, N);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1286,8 +1313,8 @@ static double counted_head_loss(Model *m, Batch batch) {
         s->counted_targets[count++] = batch.targets[n];
     }
     gather_rows(s->counted_x, m->head_in, &(Rows){.count = count, .token = s->counted}, C);
-    double loss = head_loss(s->counted_dx, m->dw.head, s->logits, s->per_token, s->counted_x, m->w.head,
-                            s->counted_targets, batch.token_weight, batch.train, count, m->c->vocab, C);
+    double loss = head_loss(s->counted_dx, s->logits, s->per_token, s->counted_x, m->w.head, s->counted_targets,
+                            batch.token_weight, batch.train, count, m->c->vocab, C);
     if (!batch.train) return loss;
     memset(m->dnormed, 0, N * C * sizeof *m->dnormed);
 #pragma omp parallel for
@@ -1312,7 +1339,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
         attention_half_forward(m, l, batch);
         float *out = i + 1 < c->layers ? m->layers[i + 1].x : m->x;
         mlp_half_forward(m, l, out, batch, choose);
-        if (!totals || !l->w.router) continue;
+        if (!totals || !l->w.router.data) continue;
         size_t *load = totals->load + (i - c->dense_layers) * c->experts;
         router_losses(totals, load, m->s.per_token, l->routing, batch.B, batch.T, c);
         lap("router");
@@ -1322,8 +1349,8 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
     if (!totals) return;
     if (m->plan->masked) totals->loss += counted_head_loss(m, batch);
     else
-        totals->loss += head_loss(m->dnormed, m->dw.head, m->s.logits, m->s.per_token, m->head_in, m->w.head,
-                                  batch.targets, batch.token_weight, batch.train, N, c->vocab, C);
+        totals->loss += head_loss(m->dnormed, m->s.logits, m->s.per_token, m->head_in, m->w.head, batch.targets,
+                                  batch.token_weight, batch.train, N, c->vocab, C);
 }
 
 static void model_forward_and_loss(void *model, Batch batch, Totals *totals) {
@@ -1341,7 +1368,7 @@ static void model_backward(void *model, Batch batch) {
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) memset(m->dstream + n * C, 0, C * sizeof *m->dstream);
     multiply(m->dnormed, 1 / c->logit_divisor, N, C, C);
-    norm_backward(m, m->dw.final_norm, m->x, m->w.final_norm, N);
+    norm_backward(m, m->x, m->w.final_norm, N);
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
         if (m->plan->recompute && i + 1 < c->layers) { // the last layer's activations are still there
@@ -1352,7 +1379,7 @@ static void model_backward(void *model, Batch batch) {
         attention_half_backward(m, l, batch);
     }
     multiply(m->dstream, c->embedding_scale, N, C, C);
-    embedding_backward(m->dw.embedding, m->s.order, m->dstream, batch.inputs, N, C);
+    embedding_backward(m->w.embedding.grad, m->s.order, m->dstream, batch.inputs, N, C);
     flush_subnormals(false);
     lap("embedding backward");
 }
@@ -1360,10 +1387,14 @@ static void model_backward(void *model, Batch batch) {
 static void model_next_token_logits(void *model, Batch batch, float *logits) {
     Model *m = model;
     size_t N = batch.B * batch.T, C = m->c->dim;
+    int position = (int)batch.past;
+    if (batch.past) batch.positions = &position;
+    is_sampling = true;
     flush_subnormals(true);
     decoder_forward(m, batch, NULL, true);
     if (N) linear_forward(logits, NULL, m->head_in + (N - 1) * C, m->w.head, 1, m->c->vocab, C);
     flush_subnormals(false);
+    is_sampling = false;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1419,8 +1450,9 @@ static void model_optimizer_step(void *model, Update update) {
     flush_subnormals(true);
 #pragma omp parallel
     FOR_TENSORS(t, m->plan->tensors) {
+        if (t->updater != ADAMW) continue;
         Slice owned = thread_slice(m, t); // this thread's part of what this rank owns
-        if (t->updater != ADAMW || !owned.count) continue;
+        if (!owned.count) continue;
         adamw(element(m, WEIGHTS, t, owned.first), element(m, GRADIENTS, t, owned.first),
               element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count,
               adam_rates(update, t->decay));
@@ -1442,6 +1474,7 @@ static const Backend cpu_backend = {
     .reduce_gradients = model_reduce_gradients,
     .optimizer_step = model_optimizer_step,
     .next_token_logits = model_next_token_logits,
+    .allocate_cache = model_allocate_cache,
     .read = model_read,
     .write = model_write,
     .destroy = model_destroy,
@@ -1600,6 +1633,7 @@ int main(int argc, char **argv) {
         if (!o->steps && o->out) save(&run);
         end_training(&run);
         sample(&run);
+        export_model(&run);
     }
     return run_finish(&run);
 }

@@ -42,6 +42,20 @@ static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t step) { return ceil_div(a, step) * step; }
 static inline size_t gcd(size_t a, size_t b) { return b ? gcd(b, a % b) : a; }
 
+// A bf16 is the upper half of a float. This rounds to the nearest, and a tie to even, and a NaN stays one.
+static inline uint16_t float_to_bf16(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return (uint16_t)(isnan(x) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+static inline float bf16_to_float(uint16_t half) {
+    const uint32_t bits = (uint32_t)half << 16;
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Errors
 //

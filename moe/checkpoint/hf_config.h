@@ -311,7 +311,7 @@ static const ModelType *saved_type(const Config *c) {
     return &model_types[OWN_TYPE];
 }
 
-static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, double aux_loss) {
+static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, double aux_loss, const char *dtype) {
     const ModelType *type = saved_type(c);
     JsonWriter w = {.f = f};
     write_as_type(&w, c, type);
@@ -321,7 +321,7 @@ static void config_write(FILE *f, const Config *c, const Tokenizer *tokenizer, d
     write_token_ids(&w, "bos_token_id", tokenizer->bos);
     write_token_ids(&w, "eos_token_id", tokenizer->eos);
     write_token_ids(&w, "pad_token_id", tokenizer->pad);
-    json_put_string(&w, "torch_dtype", "float32");
+    json_put_string(&w, "torch_dtype", dtype);
     json_put_string(&w, "transformers_version", "4.57.1");
     json_end(&w);
 }

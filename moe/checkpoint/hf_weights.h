@@ -15,6 +15,7 @@ typedef struct {
     const Tensor *tensor; // NULL for a constant that only the file has
     Slice slice;          // its place in the tensor
     float gain;           // our values are the file's times this
+    bool in_bf16;         // it is written so, and not in fp32
     float constant;       // without a tensor, this is every element's value
 
     // In fine upcycling, ours is only a block of the file's matrix.
@@ -135,7 +136,8 @@ static Entry upcycled_entry(Entry e, size_t expert, const Config *c, const Confi
 // The entries of a file
 
 static bool is_stored(const Tensor *t, const Config *stored, State state) {
-    if (IS_TENSOR(t, router_bias)) return state == WEIGHTS && stored->selection_bias;
+    if (t->role != BASE || (state != WEIGHTS && t->updater != ADAMW)) return false;
+    if (IS_TENSOR(t, router_bias)) return stored->selection_bias;
     return stored->experts || !(IS_TENSOR(t, router) || IS_TENSOR(t, shared_gate));
 }
 
@@ -286,20 +288,27 @@ static void read_state(Device d, State state, const Config *stored, const char *
 // ---------------------------------------------------------------------------------------------------------------------
 // Writing
 
-static size_t entry_bytes(const Entry *e) { return e->slice.count * sizeof(float); }
+static size_t entry_bytes(const Entry *e) { return e->slice.count * (e->in_bf16 ? 2 : 4); }
 
 static Bytes safetensors_header(const Entry *entries, size_t count) {
     Bytes header;
     HeaderWriter w = header_begin(&header);
-    for (size_t i = 0; i < count; i++) header_add(&w, entries[i].name, entries[i].shape, entry_bytes(&entries[i]));
+    for (size_t i = 0; i < count; i++)
+        header_add(&w, entries[i].name, entries[i].in_bf16 ? "BF16" : "F32", entries[i].shape,
+                   entry_bytes(&entries[i]));
     header_end(&w);
     return header;
 }
 
+static void narrow_in_place(float *values, size_t count) {
+    for (size_t i = 0; i < count; i++) memcpy((char *)values + 2 * i, &(uint16_t){float_to_bf16(values[i])}, 2);
+}
+
 // All ranks write one file together, so nothing has to be gathered. Each knows the file's layout, and writes the values
-// that it owns into their places. Rank 0 also writes the header and the constants. Returns the file's checksum, once
-// every rank's part is on disk.
-static uint64_t write_entries(Device d, State state, const Entry *entries, size_t count, const char *path) {
+// that it owns into their places. Rank 0 also writes the header and the constants. Returns once every rank's part is
+// on disk, with the file's checksum if it is `summed`.
+static uint64_t write_entries(Device d, State state, const Entry *entries, size_t count, const char *path,
+                              bool summed) {
     Bytes header = safetensors_header(entries, count);
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     File f = open_to_write(path);
@@ -307,15 +316,17 @@ static uint64_t write_entries(Device d, State state, const Entry *entries, size_
     if (!world.rank) write_shared(&f, header.at, header.size, 0);
     size_t start = header.size; // of this entry's data in the file
     for (const Entry *e = entries; e < entries + count; e++) {
+        const size_t width = e->in_bf16 ? 2 : 4;
         Slice ours = {.first = 0, .count = world.rank ? 0 : e->slice.count};
         if (e->tensor) ours = d.plan->sharding.of[e->tensor->index].owned;
         for (Slice rest = intersect(e->slice, ours); rest.count;) {
             Slice slice = take_slice(&rest);
-            size_t offset = start + (slice.first - e->slice.first) * sizeof *values;
+            size_t offset = start + (slice.first - e->slice.first) * width;
             if (e->tensor) d.backend->read(d.model, state, e->tensor, slice, values);
             for (size_t j = 0; j < slice.count; j++) values[j] = e->tensor ? values[j] / e->gain : e->constant;
-            write_shared(&f, values, slice.count * sizeof *values, offset);
-            sum += checksum(values, slice.count * sizeof *values, offset);
+            if (e->in_bf16) narrow_in_place(values, slice.count);
+            write_shared(&f, values, slice.count * width, offset);
+            if (summed) sum += checksum(values, slice.count * width, offset);
         }
         start += entry_bytes(e);
     }
@@ -339,9 +350,12 @@ static size_t file_end(Entries list, size_t first, size_t limit) {
 // Saves a state as `name` in the folder, and lists the files' checksums. A state of over a gigabyte becomes an index
 // and several files, with names such as model-00001-of-00003.safetensors. Beyond 100 GB the files grow in size instead
 // of in number, so that a reader can hold them all open.
+// Without `checksums` this is an export, which is in bf16. A selection bias moves by steps that bf16 would lose.
 static void write_state(Device d, State state, const char *folder, const char *name, JsonWriter *checksums) {
     const Config stored = as_saved(d.plan->config);
     Entries list = list_entries(d.plan, &stored, state);
+    for (Entry *e = list.at; !checksums && e < list.at + list.count; e++)
+        e->in_bf16 = !e->tensor || !IS_TENSOR(e->tensor, router_bias);
     size_t total = 0, files = 0;
     for (size_t i = 0; i < list.count; i++) total += entry_bytes(&list.at[i]);
     const size_t limit = max_size(1000000000, total / 100);
@@ -355,23 +369,28 @@ static void write_state(Device d, State state, const char *folder, const char *n
         Text file =
             files == 1 ? text("%s", name) : text("%.*s-%05zu-of-%05zu%s", (int)(dot - name), name, number, files, dot);
         size_t end = file_end(list, first, limit);
-        uint64_t sum = write_entries(d, state, list.at + first, end - first, text("%s/%s", folder, file.s).s);
-        json_put_string(checksums, file.s, checksum_text(sum).s);
+        uint64_t sum =
+            write_entries(d, state, list.at + first, end - first, text("%s/%s", folder, file.s).s, checksums);
+        if (checksums) json_put_string(checksums, file.s, checksum_text(sum).s);
         const char *slash = strrchr(file.s, '/'); // the index lies beside the files
         for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, slash ? slash + 1 : file.s);
         first = end;
     }
     fputs("\n}}\n", f);
     fclose(f);
-    if (files > 1 && !world.rank) write_listed(checksums, folder, text("%s.index.json", name).s, index);
+    if (files > 1 && !world.rank && checksums) write_listed(checksums, folder, text("%s.index.json", name).s, index);
+    if (files > 1 && !world.rank && !checksums) write_file(text("%s/%s.index.json", folder, name).s, index);
     free(index.at);
     free(list.at);
 }
 
-// Estimates the bytes that write_state will write, allowing 128 for each entry in the header.
-static size_t state_file_size(const Plan *plan) {
+// Estimates the bytes that a checkpoint has of a state, allowing 128 for each entry in the header.
+static size_t state_file_size(const Plan *plan, State state) {
+    const bool only_trained = state != WEIGHTS || plan->config.tuning.lora_rank;
     size_t bytes = 0;
-    FOR_TENSORS(t, plan->tensors)
+    FOR_TENSORS(t, plan->tensors) {
+        if (only_trained && t->updater == FROZEN) continue;
         FOR_MATRICES(m, t) bytes += m.slice.count * sizeof(float) + 128;
+    }
     return bytes;
 }

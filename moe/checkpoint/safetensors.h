@@ -166,14 +166,12 @@ static void archive_read(float *out, const Archive *a, const Stored *t, size_t f
     for (size_t i = count; t->type != F32 && i-- > 0;) { // widens in place, from the end
         uint16_t half;
         memcpy(&half, (char *)out + 2 * i, sizeof half);
-        uint32_t bits = (uint32_t)half << 16;
-        if (t->type == BF16) memcpy(out + i, &bits, sizeof bits);
-        else out[i] = half_to_float(half);
+        out[i] = t->type == BF16 ? bf16_to_float(half) : half_to_float(half);
     }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Writing a header. The caller writes the data after it, in the same order, and always in fp32.
+// Writing a header. The caller writes the data after it, in the same order.
 
 typedef struct {
     FILE *f;
@@ -189,8 +187,8 @@ static HeaderWriter header_begin(Bytes *header) {
     return w;
 }
 
-static void header_add(HeaderWriter *w, const char *name, Shape shape, size_t bytes) {
-    fprintf(w->f, ",\"%s\":{\"dtype\":\"F32\",\"shape\":%s,\"data_offsets\":[%zu,%zu]}", name, shape_text(shape).s,
+static void header_add(HeaderWriter *w, const char *name, const char *type, Shape shape, size_t bytes) {
+    fprintf(w->f, ",\"%s\":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%zu,%zu]}", name, type, shape_text(shape).s,
             w->offset, w->offset + bytes);
     w->offset += bytes;
 }

@@ -6,6 +6,7 @@
 #include "moe/ranks/collectives.h"
 
 #define WEIGHTS_FILE "model.safetensors"
+#define ADAPTER_FILE "adapter_model.safetensors" // replaces it under --lora
 
 // Ranks on different machines may see a folder differently for a while, so what rank 0 sees decides for all.
 static bool exists_for_rank_0(const char *path) { return on_any_rank(world.rank == 0 && exists(path)); }
@@ -13,6 +14,8 @@ static bool exists_for_rank_0(const char *path) { return on_any_rank(world.rank 
 static bool has_weights(const char *folder) {
     return exists(text("%s/" WEIGHTS_FILE, folder).s) || exists(text("%s/" WEIGHTS_FILE ".index.json", folder).s);
 }
+
+static bool has_adapter(const char *folder) { return exists(text("%s/" ADAPTER_FILE, folder).s); }
 
 // Returns what is wrong with one of the files that checksums.json lists, or NULL. Each rank reads a share of it.
 static const char *file_damage(const char *folder, const Json *file) {
@@ -48,7 +51,8 @@ static bool is_broken_json(const char *folder, const char *name) {
 static Text find_damage(const char *folder, bool with_trainer) {
     Text damage = {""};
     if (!exists_for_rank_0(text("%s/.", folder).s)) return text("the folder cannot be opened");
-    if (on_any_rank(world.rank == 0 && !has_weights(folder))) return text(WEIGHTS_FILE " is missing");
+    if (on_any_rank(world.rank == 0 && !has_weights(folder) && !has_adapter(folder)))
+        return text("%s is missing", exists(text("%s/adapter_config.json", folder).s) ? ADAPTER_FILE : WEIGHTS_FILE);
     if (!exists_for_rank_0(text("%s/" CHECKSUM_FILE, folder).s))
         return with_trainer ? text(CHECKSUM_FILE " is missing") : damage;
     Json *sums = json_if_whole(folder, CHECKSUM_FILE);

@@ -100,10 +100,6 @@ INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, fl
     }
 }
 
-static void scale_row(float *x, float factor, size_t n) {
-    for (size_t i = 0; i < n; i += VL) vput(x + i, vget(x + i, n - i) * factor, n - i);
-}
-
 // A task is up to LANES queries of one head of one sequence.
 static void attention_forward(Attention a) {
     size_t T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
@@ -238,4 +234,32 @@ static void attention_backward(Attention a, AttentionGradients g) {
             add_to(head_at(g.dk, n, h / heads_per_key), part, D);
             add_to(head_at(g.dv, n, h / heads_per_key), part + D, Dv);
         }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Sampling. There is one query, which would leave all lanes but one idle, so this goes a key at a time.
+
+// Here q and out have one token, and k and v have `keys`.
+static void attention_of_one_query(Attention a, size_t keys) {
+    size_t D = a.q.D, Dv = a.v.D;
+#pragma omp parallel for
+    for (size_t h = 0; h < a.q.heads; h++) {
+        size_t key_head = h / (a.q.heads / a.k.heads);
+        float *out = memset(head_at(a.out, 0, h), 0, Dv * sizeof *out);
+        float max = -FLT_MAX, total = 0;
+        for (size_t key = 0; key < keys; key++) {
+            float score = dot(head_at(a.q, 0, h), head_at(a.k, key, key_head), D) * a.scale;
+            if (score > max) { // the online softmax again
+                scale_row(out, expf(max - score), Dv);
+                total *= expf(max - score);
+                max = score;
+            }
+            float term = expf(score - max);
+            const float *v = head_at(a.v, key, key_head);
+            for (size_t d = 0; d < Dv; d += VL)
+                vput(out + d, vfma(vsplat(term), vget(v + d, Dv - d), vget(out + d, Dv - d)), Dv - d);
+            total += term;
+        }
+        scale_row(out, 1 / total, Dv);
+    }
 }

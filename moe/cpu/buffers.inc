@@ -6,6 +6,7 @@
 #include "moe/cpu/arena.h"
 #include "moe/cpu/attention.h"
 #include "moe/cpu/gemm.h"
+#include "moe/cpu/parameter.h"
 #include "moe/cpu/tensor_collectives.h"
 #include "moe/model/backend.h"
 #include "moe/model/config.h"
@@ -16,9 +17,15 @@
 #include "moe/model/sharding.h"
 #include "moe/model/tensors.h"
 
+static Parameter *parameter_of(const Model *m, const Tensor *t) {
+    const Parameters *all = t->place == OUTER ? &m->w : &m->layers[t->layer].w;
+    return (Parameter *)all + t->field / sizeof(float *); // its fields are in the order of those of Weights
+}
+
 // Returns the address of element `first` of a tensor. This rank must hold it, or for a moment, own it.
 static float *element(const Model *m, State state, const Tensor *t, size_t first) {
     const Placement *p = &m->plan->sharding.of[t->index];
+    if (t->updater == FROZEN) return parameter_of(m, t)->data + (first - p->held.first);
     size_t at = p->offset + first - p->held.first;
     if (state == ADAM_M || state == ADAM_V) at -= own_shard(&m->plan->sharding.buckets[p->bucket]).first;
     return m->buckets[p->bucket][state] + at;
@@ -53,19 +60,45 @@ static void allocate_buckets(Model *m) {
     m->s.reduced = scratch(m, plan->layout.ranks > 1 ? min_size(largest_shard, REDUCE_CHUNK) : 0);
 }
 
-// Points each field of w and dw, in the model and in its layers, at that tensor's place in its bucket.
+// A frozen tensor is in no bucket, and has neither a gradient nor moments.
+static void allocate_frozen(Model *m, const Tensor *t) {
+    size_t count = local_slice(m->plan, WEIGHTS, t).count;
+    if (t->stored_in_bf16) parameter_of(m, t)->bf16 = arena_take(&m->arena, FOR_WEIGHTS, ceil_div(count, 2));
+    else parameter_of(m, t)->data = arena_take(&m->arena, FOR_WEIGHTS, count);
+    if (!t->has_adapter) return;
+
+    const Tensor *a = t + LORA_A;
+    const Tuning *tuning = &m->c->tuning;
+    size_t rows = t->place == PER_EXPERT ? m->capacity.rows : m->plan->micro_batch * m->plan->seq_len;
+    size_t width = a->size / a->count / a->cols;
+    m->adapters[t->index] = (Adapter){.of_b = t + LORA_B,
+                                      .rank = tuning->lora_rank,
+                                      .width = width,
+                                      .scale = (float)(tuning->lora_alpha / (double)tuning->lora_rank),
+                                      .t = activation(m, rows * width),
+                                      .u = activation(m, m->plan->train ? rows * width : 0)};
+    parameter_of(m, t)->adapter = &m->adapters[t->index];
+}
+
+// Points each Parameter and Adapter, in the model and in its layers, at its tensor's place in its bucket.
 static void point_into_buckets(Model *m) {
     FOR_TENSORS(t, m->plan->tensors) {
-        Weights *w = t->place == OUTER ? &m->w : &m->layers[t->layer].w;
-        Weights *dw = t->place == OUTER ? &m->dw : &m->layers[t->layer].dw;
+        if (t->updater == FROZEN) continue;
         size_t first = local_slice(m->plan, WEIGHTS, t).first;
-        *tensor_in(w, t) = element(m, WEIGHTS, t, first);
-        if (m->plan->train) *tensor_in(dw, t) = element(m, GRADIENTS, t, first);
+        float *data = element(m, WEIGHTS, t, first);
+        float *grad = m->plan->train ? element(m, GRADIENTS, t, first) : NULL;
+        Adapter *adapter = &m->adapters[t->index - t->role];
+        if (t->role == BASE) *parameter_of(m, t) = (Parameter){.data = data, .grad = grad};
+        if (t->role == LORA_A) {
+            adapter->a = data;
+            adapter->da = grad;
+        }
+        if (t->role == LORA_B) {
+            adapter->b = data;
+            adapter->db = grad;
+        }
     }
-    if (m->c->tie_embeddings) {
-        m->w.head = m->w.embedding;
-        m->dw.head = m->dw.embedding;
-    }
+    if (m->c->tie_embeddings) m->w.head = m->w.embedding;
 }
 
 // Allocates an MoE layer's activations, except those that layers never share.
@@ -94,7 +127,7 @@ static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
 static void allocate_latents(Model *m, Layer *l, size_t N) {
     l->q_latent = activation(m, N * m->c->q_rank);
     l->q_normed = activation(m, N * m->c->q_rank);
-    l->kv_latent = activation(m, N * m->c->kv_rank);
+    l->kv_latent = activation(m, N * (m->c->kv_rank + m->c->rope_dim));
     l->kv_normed = activation(m, N * m->c->kv_rank);
 }
 
@@ -120,7 +153,7 @@ static void allocate_activations(Model *m) {
             if (c->shared_gate) l->shared_gates = activation(m, N);
             if (c->kv_rank) allocate_latents(m, l, N);
         }
-        l->x = activation(m, N * C);
+        if (m->plan->train || i == 0) l->x = activation(m, N * C);
         l->routing.ids = activation(m, N * c->top_k);
         l->traffic = activation(m, ep * ep * sizeof(Traffic) / sizeof(int));
     }
@@ -142,7 +175,7 @@ static void allocate_scratch(Model *m) {
     m->s.a = scratch(m, hidden);
     m->s.y = scratch(m, R * C);
     m->s.tiles = scratch(m, thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
-    m->s.logits = scratch(m, min_size(N, HEAD_ROWS) * c->vocab);
+    m->s.logits = scratch(m, m->plan->only_samples ? 0 : min_size(N, HEAD_ROWS) * c->vocab);
     m->s.per_token = scratch(m, 2 * N);
     m->s.destinations = scratch(m, sent_tokens);
     m->s.sent = allocate_token_buffers(m, sent_tokens);
@@ -156,11 +189,10 @@ static void allocate_scratch(Model *m) {
     if (c->kv_rank) {
         m->s.latent_q = scratch(m, N * q_width(c));
         m->s.expanded = scratch(m, N * expanded_width(c));
-        m->s.kr = scratch(m, N * c->rope_dim);
     }
     if (!m->plan->train) return;
 
-    size_t larger_rank = max_size(c->q_rank, c->kv_rank);
+    size_t larger_rank = max_size(c->q_rank, c->kv_rank + c->rope_dim);
     size_t shared_gates = c->shared_gate ? N : 0;
     m->s.sent_dout = scratch(m, sent_tokens * C);
     m->s.received_dout = scratch(m, received_tokens * C);
@@ -191,6 +223,9 @@ static Model *model_build(const Plan *plan, bool measure_only) {
     allocate_activations(m);
     allocate_scratch(m);
     allocate_buckets(m);
+    m->adapters = allocate(plan->tensors.count, sizeof *m->adapters);
+    FOR_TENSORS(t, plan->tensors)
+        if (t->updater == FROZEN) allocate_frozen(m, t);
     m->rope_table = arena_take(&m->arena, FOR_WEIGHTS, plan->seq_len * rotary_width(m->c));
     return m;
 }
@@ -206,6 +241,7 @@ static void model_destroy(void *model) {
     Model *m = model;
     arena_free(&m->arena);
     free(m->buckets);
+    free(m->adapters);
     free(m->layers);
     free(m);
 }
@@ -217,10 +253,26 @@ static Memory model_measure(const Plan *plan) {
     return memory;
 }
 
+static void model_allocate_cache(void *model, size_t tokens) {
+    Model *m = model;
+    for (size_t i = 0; i < m->c->layers; i++)
+        m->layers[i].kv_cache = activation(m, tokens * (k_width(m->c) + v_width(m->c)));
+}
+
+static uint16_t *bf16_element(const Model *m, const Tensor *t, size_t first) {
+    return parameter_of(m, t)->bf16 + (first - local_slice(m->plan, WEIGHTS, t).first);
+}
+
 static void model_read(void *model, State state, const Tensor *t, Slice slice, float *out) {
-    memcpy(out, element(model, state, t, slice.first), slice.count * sizeof *out);
+    if (t->stored_in_bf16) widen_bf16(out, bf16_element(model, t, slice.first), slice.count);
+    else memcpy(out, element(model, state, t, slice.first), slice.count * sizeof *out);
 }
 
 static void model_write(void *model, State state, const Tensor *t, Slice slice, const float *values) {
-    memcpy(element(model, state, t, slice.first), values, slice.count * sizeof *values);
+    if (!t->stored_in_bf16) {
+        memcpy(element(model, state, t, slice.first), values, slice.count * sizeof *values);
+        return;
+    }
+    uint16_t *out = bf16_element(model, t, slice.first);
+    for (size_t i = 0; i < slice.count; i++) out[i] = float_to_bf16(values[i]);
 }

@@ -56,6 +56,9 @@ typedef struct {
     bool paired;         // columns j and n / 2 + j finish together, for SwiGLU; the epilogue is told only of j
     Epilogue *epilogue;  // optional
     const void *context; // for the epilogue
+
+    const uint16_t *b_in_bf16;        // if set, it replaces b under A_BT or A_B, and is widened as it is packed
+    size_t a_pitch, b_pitch, c_pitch; // if set, the distance between rows, for a matrix that is part of a wider one
 } Gemm;
 
 static size_t gemm_flops; // of all calls so far, for --profile and to test the FLOP formula against
@@ -165,6 +168,8 @@ static void gemm_in_cache(float *c, size_t ldc, bool add, Strided a, const float
 // ---------------------------------------------------------------------------------------------------------------------
 // Packing
 
+static size_t pitch_or(size_t pitch, size_t width) { return pitch ? pitch : width; }
+
 // The part of an operand that is to be packed.
 typedef struct {
     const float *at;   // the whole operand
@@ -209,6 +214,34 @@ static void pack_micro_panels_transposed(float *out, Submatrix s) {
         transpose(out, NR, submatrix_row(s, j), s.stride, min_size(NR, s.rows - j), s.cols);
 }
 
+// Variant: the last two functions for weights in bf16, where `at` replaces s.at.
+static void pack_bf16_micro_panels(float *out, const uint16_t *at, Submatrix s) {
+    for (size_t p = 0; p < s.rows; p++) {
+        const uint16_t *x = at + (s.row + p) * s.stride + s.col;
+        const uint16_t *later = x + min_size(8, s.rows - 1 - p) * s.stride;
+        for (size_t j = 0; j < s.cols; j += 2 * CACHE_LINE_FLOATS) __builtin_prefetch(later + j);
+        for (size_t j = 0; j < s.cols; j += NR)
+            widen_bf16(out + j * PACKED_STRIDE + p * NR, x + j, min_size(NR, s.cols - j));
+    }
+}
+
+// Sixteen rows at a time are widened into L1, and transposed from there.
+static void pack_bf16_micro_panels_transposed(float *out, const uint16_t *at, Submatrix s) {
+    _Alignas(64) float widened[16][KC];
+    for (size_t j = 0; j < s.rows; j += LENGTH(widened)) {
+        const size_t rows = min_size(LENGTH(widened), s.rows - j);
+        for (size_t i = 0; i < rows; i++) {
+            const uint16_t *x = at + (s.row + j + i) * s.stride + s.col;
+            const uint16_t *later = x + min_size(16, s.rows - 1 - j - i) * s.stride;
+            for (size_t p = 0; p < s.cols; p += 2 * CACHE_LINE_FLOATS) __builtin_prefetch(later + p);
+            widen_bf16(widened[i], x, s.cols);
+        }
+        for (size_t i = 0; i < rows; i += min_size(rows, NR))
+            transpose(out + (j + i) / NR * NR * PACKED_STRIDE + (j + i) % NR, NR, widened[i], KC,
+                      min_size(rows - i, NR), s.cols);
+    }
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // One thread's task
 
@@ -236,7 +269,7 @@ static Submatrix block_of_a(const Gemm *g, GemmBlock block) {
     size_t rows = block.k_count ? block.rows : 0;
     return (Submatrix){.at = g->a,
                        .gather = g->a_rows,
-                       .stride = transposed ? g->m : g->k,
+                       .stride = pitch_or(g->a_pitch, transposed ? g->m : g->k),
                        .row = transposed ? block.k_first : block.row,
                        .rows = transposed ? block.k_count : rows,
                        .col = transposed ? block.row : block.k_first,
@@ -246,14 +279,17 @@ static Submatrix block_of_a(const Gemm *g, GemmBlock block) {
 // Packs the block's panel of b, but from column `col`, which under `paired` may be in either half.
 static void pack_b(float *out, const Gemm *g, GemmBlock block, size_t col) {
     bool transposed = g->form == A_BT;
-    Submatrix panel = {.at = g->b + (g->form == AT_B ? 0 : block.group * g->n * g->k),
+    size_t of_group = g->form == AT_B ? 0 : block.group * g->n * g->k;
+    Submatrix panel = {.at = g->b ? g->b + of_group : NULL,
                        .gather = transposed ? NULL : g->b_rows,
-                       .stride = transposed ? g->k : g->n,
+                       .stride = pitch_or(g->b_pitch, transposed ? g->k : g->n),
                        .row = transposed ? col : block.k_first,
                        .rows = transposed ? block.cols : block.k_count,
                        .col = transposed ? block.k_first : col,
                        .cols = transposed ? block.k_count : block.cols};
-    if (transposed) pack_micro_panels_transposed(out, panel);
+    if (g->b_in_bf16 && transposed) pack_bf16_micro_panels_transposed(out, g->b_in_bf16 + of_group, panel);
+    else if (g->b_in_bf16) pack_bf16_micro_panels(out, g->b_in_bf16 + of_group, panel);
+    else if (transposed) pack_micro_panels_transposed(out, panel);
     else pack_micro_panels(out, panel, NR);
 }
 
@@ -262,7 +298,7 @@ enum { PACKED_HALF = NC / 2 * PACKED_STRIDE }; // under `paired`, where the seco
 // Multiplies a packed block of a by a packed panel of b. Each tile prefetches one row of the next block of a.
 INLINE void macrokernel(const Gemm *g, GemmBlock block, const float *packed_a, const float *packed_b,
                         Submatrix next_a) {
-    size_t n = g->n;
+    size_t n = g->n, ldc = pitch_or(g->c_pitch, n);
     size_t halves = g->paired ? 2 : 1;
     bool transposed = g->form == AT_B;
     float *c = g->c + (transposed ? block.group * g->m * n : 0);
@@ -274,10 +310,10 @@ INLINE void macrokernel(const Gemm *g, GemmBlock block, const float *packed_a, c
                              .row_stride = transposed ? 1 : PACKED_STRIDE,
                              .col_stride = transposed ? MR : 1};
                 const float *b = packed_b + half * PACKED_HALF + j * PACKED_STRIDE;
-                size_t at = (block.row + i) * n + block.col + half * n / 2 + j;
+                size_t at = (block.row + i) * ldc + block.col + half * n / 2 + j;
                 Prefetch prefetch = {0};
                 if (tile < next_a.rows) prefetch = (Prefetch){.at = submatrix_row(next_a, tile), .count = next_a.cols};
-                microkernel(c + at, add ? add + at : NULL, n, a, b, NR, min_size(MR, block.rows - i),
+                microkernel(c + at, add ? add + at : NULL, ldc, a, b, NR, min_size(MR, block.rows - i),
                             min_size(NR, block.cols - j), block.k_count, prefetch);
             }
 }
@@ -406,8 +442,63 @@ static void for_each_gemm_task(const Gemm *g, size_t panel_width, GemmChunk chun
     }
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// Sampling multiplies each matrix by a single row. Packing would then cost several times as much as the product, whose
+// speed is that of memory. So each element of c is a plain dot product with a row of b, where that lies.
+
+static bool is_sampling; // only then is this way taken, since its sums have other bits
+
+static bool has_single_rows(const Gemm *g) {
+    for (size_t group = 0; group < group_count(g); group++)
+        if (whole_group(g, group).rows > 1) return false;
+    return g->form == A_BT;
+}
+
+// The row of b starts at its element `first`.
+static float dot_with_b(const Gemm *g, const float *x, size_t first) {
+    if (!g->b_in_bf16) return dot(x, g->b + first, g->k);
+    const uint16_t *w = g->b_in_bf16 + first;
+    size_t p = 0;
+    Vec sum = vsplat(0);
+    for (; p + VL <= g->k; p += VL) {
+        __builtin_prefetch(w + p + 1024);
+        sum = vfma(vload(x + p), vload_bf16(w + p), sum);
+    }
+    float rest[VL];
+    widen_bf16(rest, w + p, g->k - p);
+    return vsum(p < g->k ? vfma(vget(x + p, g->k - p), vget(rest, g->k - p), sum) : sum);
+}
+
+static void gemm_of_single_rows(const Gemm *g) {
+    const size_t halves = g->paired ? 2 : 1, cols = g->n / halves;
+#pragma omp parallel if (g->m * g->n * g->k > 1 << 16)
+    for (size_t group = 0; group < group_count(g); group++) {
+        const GemmBlock whole = whole_group(g, group);
+        if (!whole.rows) continue;
+        const float *x = submatrix_row(block_of_a(g, whole), 0);
+#pragma omp for nowait
+        for (size_t col = 0; col < cols; col += GEMM_COLUMNS) {
+            const size_t count = min_size(GEMM_COLUMNS, cols - col);
+            for (size_t half = 0; half < halves; half++)
+                for (size_t j = half * cols + col; j < half * cols + col + count; j++) {
+                    const size_t at = whole.row * pitch_or(g->c_pitch, g->n) + j;
+                    g->c[at] = dot_with_b(g, x, (group * g->n + j) * g->k) + (g->add ? g->add[at] : 0);
+                }
+            if (g->epilogue) g->epilogue(g->context, whole.row, 1, col, count);
+        }
+    }
+    gemm_flops += 2 * g->m * g->n * g->k;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Any product
+
 static void gemm(Gemm g) {
     if (!g.m || !g.n || !g.k) return;
+    if (is_sampling && has_single_rows(&g)) {
+        gemm_of_single_rows(&g);
+        return;
+    }
     GemmSchedule schedule = gemm_schedule(&g, thread_count());
 #pragma omp parallel if (schedule.work > 1 << 16)
     while (true) {

@@ -2,6 +2,7 @@
 // its lanes. The operators + - * / work on it lane by lane, and a float operand is broadcast.
 //   vsplat              puts one float in every lane
 //   vload, vstore       move VL floats, at any alignment
+//   vload_bf16          loads VL bf16, as floats
 //   vload_n, vstore_n   move only the first n < VL floats; the other lanes load as 0
 //   vfma                a * b + c, rounded once if the hardware can
 //   vmax, vmin          return b if it is NaN
@@ -19,6 +20,9 @@ typedef __m512 Vec;
 enum { VL = 16, VECTOR_REGISTERS = 32 };
 INLINE Vec vsplat(float x) { return _mm512_set1_ps(x); }
 INLINE Vec vload(const float *p) { return _mm512_loadu_ps(p); }
+INLINE Vec vload_bf16(const uint16_t *p) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)p)), 16));
+}
 INLINE void vstore(float *p, Vec x) { _mm512_storeu_ps(p, x); }
 INLINE Vec vload_n(const float *p, size_t n) { return _mm512_maskz_loadu_ps((__mmask16)((1U << n) - 1), p); }
 INLINE void vstore_n(float *p, Vec x, size_t n) { _mm512_mask_storeu_ps(p, (__mmask16)((1U << n) - 1), x); }
@@ -38,6 +42,9 @@ INLINE __m256i vmask(size_t n) {
 }
 INLINE Vec vsplat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec vload(const float *p) { return _mm256_loadu_ps(p); }
+INLINE Vec vload_bf16(const uint16_t *p) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p)), 16));
+}
 INLINE void vstore(float *p, Vec x) { _mm256_storeu_ps(p, x); }
 INLINE Vec vload_n(const float *p, size_t n) { return _mm256_maskload_ps(p, vmask(n)); }
 INLINE void vstore_n(float *p, Vec x, size_t n) { _mm256_maskstore_ps(p, vmask(n), x); }
@@ -58,6 +65,7 @@ typedef float32x4_t Vec;
 enum { VL = 4, VECTOR_REGISTERS = 32 };
 INLINE Vec vsplat(float x) { return vdupq_n_f32(x); }
 INLINE Vec vload(const float *p) { return vld1q_f32(p); }
+INLINE Vec vload_bf16(const uint16_t *p) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16)); }
 INLINE void vstore(float *p, Vec x) { vst1q_f32(p, x); }
 INLINE Vec vload_n(const float *p, size_t n) { return (Vec){n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0}; }
 INLINE void vstore_n(float *p, Vec x, size_t n) { memcpy(p, &x, n * sizeof *p); }
@@ -73,6 +81,7 @@ typedef float Vec;
 enum { VL = 1, VECTOR_REGISTERS = 16 };
 INLINE Vec vsplat(float x) { return x; }
 INLINE Vec vload(const float *p) { return *p; }
+INLINE Vec vload_bf16(const uint16_t *p) { return bf16_to_float(*p); }
 INLINE void vstore(float *p, Vec x) { *p = x; }
 INLINE Vec vload_n(const float *p, size_t n) { return n ? *p : 0; }
 INLINE void vstore_n(float *p, Vec x, size_t n) { memcpy(p, &x, n * sizeof *p); }
@@ -141,6 +150,16 @@ INLINE float dot(const float *a, const float *b, size_t n) {
 
 INLINE void add_to(float *out, const float *x, size_t n) {
     for (size_t i = 0; i < n; i += VL) vput(out + i, vget(out + i, n - i) + vget(x + i, n - i), n - i);
+}
+
+INLINE void scale_row(float *x, float factor, size_t n) {
+    for (size_t i = 0; i < n; i += VL) vput(x + i, vget(x + i, n - i) * factor, n - i);
+}
+
+INLINE void widen_bf16(float *out, const uint16_t *x, size_t n) {
+    size_t i = 0;
+    for (; i + VL <= n; i += VL) vstore(out + i, vload_bf16(x + i));
+    for (; i < n; i++) out[i] = bf16_to_float(x[i]);
 }
 
 INLINE float largest(const float *x, size_t n) {

@@ -22,6 +22,8 @@ typedef struct {
     // input 0, the position 0 and NO_TARGET, and is sent to no expert.
     const int *positions; // (B, T) each token's place in its document, outside which it sees nothing; or NULL
     const int *lengths;   // (B) the tokens of each sequence before its padding; or NULL
+
+    size_t past; // in sampling, how many earlier tokens of the sequence are in the KV cache
 } Batch;
 
 // How much work some batches are, from which their FLOPs follow. Padding is not counted.
@@ -60,7 +62,7 @@ typedef struct {
     // Returns a model whose weights, gradients and moments are all 0.
     void *(*create)(const Plan *plan);
 
-    // All ranks go through each of the next five together.
+    // All ranks go through each of the next six together.
 
     // Runs the layers and the head, and adds this rank's losses to the totals. In training it also runs the head's
     // backward pass, so that the logits need not be kept. The totals are then complete only after reduce_gradients,
@@ -73,8 +75,11 @@ typedef struct {
     // Applies AdamW to the part that this rank owns, all-gathers the new weights, and ends the step. A GPU finishes
     // that all-gather during its next forward pass.
     void (*optimizer_step)(void *model, Update update);
-    // Writes the V logits of the token that follows the batch's last.
+    // Writes the V logits of the token that follows a batch of one sequence, or of none. The KV cache has the keys and
+    // values of the batch's `past` tokens, and gains its own. A batch that has a past is one token.
     void (*next_token_logits)(void *model, Batch batch, float *logits);
+    // Allocates that cache, with room for this many tokens. It is called once, before sampling.
+    void (*allocate_cache)(void *model, size_t tokens);
 
     // These copy a slice of a tensor's weights, gradients or moments from and to the device.
     void (*read)(void *model, State state, const Tensor *t, Slice slice, float *out);

@@ -19,6 +19,28 @@ typedef struct {
     bool truncate;
 } RopeScaling;
 
+// The parts of a model that --freeze can name.
+typedef enum {
+    EMBEDDING_PART,
+    ATTENTION_PART,
+    ROUTER_PART,
+    EXPERTS_PART,
+    MLP_PART,
+    NORMS_PART,
+    HEAD_PART,
+    NUM_PARTS
+} ModelPart;
+#define MODEL_PARTS "embedding|attention|router|experts|mlp|norms|head"
+
+// Which weights a run trains. It is all zero if that is all of them.
+typedef struct {
+    bool frozen[NUM_PARTS];
+    bool adapted[NUM_PARTS]; // LoRA gives these parts' matrices adapters
+    size_t lora_rank;
+    double lora_alpha;
+    bool keeps_bf16; // the frozen matrices came in bf16, and stay so
+} Tuning;
+
 typedef struct {
     // Each of these has a flag, which moe/model/model_flags.inc describes.
     int family; // its row in moe/model/families.h
@@ -53,6 +75,7 @@ typedef struct {
     double logit_divisor;
 
     // These do not change what the model computes.
+    Tuning tuning;
     int type;                 // the row in moe/checkpoint/model_types.h that it was read as, or 0
     size_t max_positions;     // the longest sequence that the weights were trained on
     size_t prediction_layers; // for multi-token prediction, which its files have after the layers that we read
@@ -126,23 +149,39 @@ static inline size_t widest_mlp(const Config *c) { return max_size(mlp_width(c, 
 // ---------------------------------------------------------------------------------------------------------------------
 // FLOPs per token
 
-// The weights of one layer's matrices that make q, k and v.
-static inline size_t qkv_weights(const Config *c) {
-    if (!c->kv_rank) return c->dim * qkv_width(c);
-    const size_t for_q = c->q_rank ? c->q_rank * (c->dim + q_width(c)) : c->dim * q_width(c);
-    return for_q + c->kv_rank * (c->dim + expanded_width(c)) + c->rope_dim * c->dim;
+// Each weight that a token meets costs one multiply-add forward, one for the gradient of the input, and unless it is
+// frozen, one for its own gradient. An adapter is two more matrices.
+static inline size_t matrix_flops(const Config *c, ModelPart part, size_t inputs, size_t outputs) {
+    const size_t adapter = c->tuning.adapted[part] && inputs && outputs ? c->tuning.lora_rank * (inputs + outputs) : 0;
+    return (c->tuning.frozen[part] ? 4 : 6) * inputs * outputs + 6 * adapter;
 }
 
-static inline size_t head_flops(const Config *c) { return 6 * c->vocab * c->dim; }
-
-// Each weight that a token meets costs one multiply-add forward, and two backward.
-static inline size_t weight_flops(const Config *c) {
-    size_t weights = c->vocab * c->dim;
-    for (size_t layer = 0; layer < c->layers; layer++) {
-        weights += qkv_weights(c) + (attended_width(c) + 3 * mlp_width(c, layer)) * c->dim;
-        if (is_moe_layer(c, layer)) weights += (c->experts + c->shared_gate + 3 * c->top_k * c->expert_dim) * c->dim;
+static inline size_t projection_flops(const Config *c) {
+    const size_t C = c->dim;
+    const size_t plain[][2] = {{C, q_width(c)}, {C, k_width(c)}, {C, v_width(c)}, {0, 0}};
+    const size_t latent[][2] = {{C, c->q_rank},
+                                {c->q_rank ? c->q_rank : C, q_width(c)},
+                                {C, c->kv_rank + c->rope_dim},
+                                {c->kv_rank, expanded_width(c)}};
+    size_t flops = matrix_flops(c, ATTENTION_PART, attended_width(c), C);
+    for (size_t i = 0; i < LENGTH(plain); i++) {
+        const size_t *sizes = c->kv_rank ? latent[i] : plain[i];
+        flops += matrix_flops(c, ATTENTION_PART, sizes[0], sizes[1]);
     }
-    return 6 * weights;
+    return flops;
+}
+
+static inline size_t head_flops(const Config *c) { return matrix_flops(c, HEAD_PART, c->dim, c->vocab); }
+
+static inline size_t weight_flops(const Config *c) {
+    const size_t C = c->dim, H = c->expert_dim;
+    const size_t expert = matrix_flops(c, EXPERTS_PART, C, 2 * H) + matrix_flops(c, EXPERTS_PART, H, C);
+    const size_t shared_gate = c->shared_gate ? (c->tuning.frozen[MLP_PART] ? 4 : 6) * C : 0;
+    size_t flops =
+        head_flops(c) + moe_layers(c) * (matrix_flops(c, ROUTER_PART, C, c->experts) + c->top_k * expert + shared_gate);
+    for (size_t layer = 0; layer < c->layers; layer++)
+        flops += projection_flops(c) + 3 * matrix_flops(c, MLP_PART, C, mlp_width(c, layer));
+    return flops;
 }
 
 // The scores and the weighted sum are two products, over the half of the sequence that a token sees on average. This is

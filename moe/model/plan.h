@@ -13,6 +13,7 @@ typedef struct Plan {
     Sharding sharding;
     size_t micro_batch, seq_len; // the largest batch that a rank will see at once
     bool train;                  // without it, there are no gradients or moments
+    bool only_samples;           // there is no data, so no loss is ever computed
     bool recompute;
     bool masked;             // its batches have positions and lengths, and may have NO_TARGET
     double aux_loss, z_loss; // the weights of the router's losses in the objective

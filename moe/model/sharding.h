@@ -105,7 +105,7 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
         p->bucket = bucket_of_tensor(t, layers);
         p->offset = filled[p->bucket];
         p->held = (Slice){.first = layout.rank % parts * count, .count = count};
-        filled[p->bucket] += round_up(count, TENSOR_ALIGNMENT);
+        if (t->updater != FROZEN) filled[p->bucket] += round_up(count, TENSOR_ALIGNMENT);
     }
 
     // Cut each bucket into shards.
@@ -116,8 +116,14 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
     }
     free(filled);
 
-    for (Placement *p = s.of; p < s.of + tensors->count; p++)
-        p->owned = tensor_slice_within(p, own_shard(&s.buckets[p->bucket]));
+    // A frozen tensor takes no place in its bucket. Its holders still own a share each, which they save.
+    FOR_TENSORS(t, *tensors) {
+        Placement *p = &s.of[t->index];
+        const Bucket *b = &s.buckets[p->bucket];
+        const size_t share = round_up(ceil_div(p->held.count, b->group.size), TENSOR_ALIGNMENT);
+        const Slice own_share = {.first = p->held.first + b->group.me * share, .count = share};
+        p->owned = t->updater == FROZEN ? intersect(p->held, own_share) : tensor_slice_within(p, own_shard(b));
+    }
     return s;
 }
 

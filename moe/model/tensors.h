@@ -13,6 +13,7 @@ typedef enum {
     UNIT_NORMAL,  // of variance 1, for the embedding
     ONES,
     ZEROS,
+    FAN_IN_SCALED, // as torch.nn.Linear's, for LoRA's A
 } Init;
 
 // What a GPU computes with. The master weights, and all that the CPU has, are always fp32.
@@ -22,7 +23,11 @@ typedef enum { IN_BF16, IN_FP32 } Precision;
 typedef enum {
     ADAMW,          // from its gradient
     LOAD_BALANCING, // update_selection_bias in train_moe.c, from the experts' loads; it has no gradient or moments
+    FROZEN,         // nothing, under --freeze or --lora; it has neither, and is in no bucket
 } Updater;
+
+// A tensor is a row of the table, or under --lora one of the two that follow such a tensor as its adapter.
+typedef enum { BASE, LORA_A, LORA_B } Role;
 
 enum { VECTOR = 0 }; // in the column `cols`: the tensor has one dimension
 
@@ -116,19 +121,23 @@ typedef struct {
     size_t count; // of experts, or 1
     size_t size;  // elements, in all experts together
     size_t index; // in the list of tensors
+    Role role;
+    bool has_adapter;    // the next two tensors are its LORA_A and LORA_B
+    bool stored_in_bf16; // it is frozen, and has no fp32 values anywhere
 } Tensor;
 
 typedef struct {
     Tensor *at;
     size_t count;
-    size_t params, active_params; // all that are trained, and those that one token meets
+    size_t params, active_params; // of the model without any adapters, and those of them that one token meets
+    size_t trained_params;        // that AdamW updates, with the adapters
 } Tensors;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): t is the name of the variable that it declares
 #define FOR_TENSORS(t, tensors) for (const Tensor *t = (tensors).at; t < (tensors).at + (tensors).count; t++)
 
 // Whether a tensor is of one row of the table, as in IS_TENSOR(t, router).
-#define IS_TENSOR(t, name) ((t)->field == offsetof(Weights, name))
+#define IS_TENSOR(t, name) ((t)->field == offsetof(Weights, name) && (t)->role == BASE)
 
 // VECTOR is told from a width of 0 by its spelling, since the row of a tensor that is not present may have one.
 #define AS_TENSOR(name, place, present, init, decay, precision, updater, cols, ...) \
@@ -144,6 +153,54 @@ typedef struct {
      cols,                                                                          \
      {__VA_ARGS__}},
 
+static inline void append_tensor(Tensors *list, Tensor t, const Config *c) {
+    t.size = 0;
+    for (size_t part = 0; part < MAX_PARTS; part++) t.size += t.count * t.parts[part].rows * t.cols;
+    t.index = list->count;
+    list->at[list->count++] = t;
+    if (t.updater == ADAMW) list->trained_params += t.size;
+    if (t.role != BASE || IS_TENSOR(&t, router_bias)) return;
+    list->params += t.size;
+    list->active_params += t.place == PER_EXPERT ? t.size / t.count * c->top_k : t.size;
+}
+
+// Variant: --freeze and --lora. A tensor's part follows from its name, so a new row needs no column for it.
+static inline ModelPart part_of(const Tensor *t) {
+    const char *name = t->parts[0].name;
+    if (strstr(name, "norm")) return NORMS_PART;
+    if (t->place == OUTER) return IS_TENSOR(t, head) ? HEAD_PART : EMBEDDING_PART;
+    if (t->place == PER_EXPERT) return EXPERTS_PART;
+    return starts_with(name, "self_attn.") ? ATTENTION_PART : starts_with(name, "mlp.gate.") ? ROUTER_PART : MLP_PART;
+}
+
+// Each of a tensor's matrices gets its own A and B. But transformers keeps an expert's gate_proj and up_proj as one
+// matrix, so in PEFT and here they share one adapter.
+static inline void append_frozen(Tensors *list, Tensor t, const Config *c) {
+    const Tuning *tuning = &c->tuning;
+    const bool is_large_matrix = t.precision == IN_BF16;
+    t.updater = FROZEN;
+    t.stored_in_bf16 = is_large_matrix && tuning->keeps_bf16;
+    t.has_adapter = is_large_matrix && tuning->adapted[part_of(&t)];
+    append_tensor(list, t, c);
+    if (!t.has_adapter) return;
+
+    t.updater = ADAMW;
+    t.stored_in_bf16 = t.has_adapter = false;
+    if (t.place == PER_EXPERT) {
+        t.parts[0].rows += t.parts[1].rows;
+        memset(&t.parts[1], 0, sizeof t.parts[1]);
+    }
+    Tensor a = t, b = t;
+    a.role = LORA_A;
+    a.init = FAN_IN_SCALED;
+    for (size_t part = 0; part < MAX_PARTS && a.parts[part].name; part++) a.parts[part].rows = tuning->lora_rank;
+    b.role = LORA_B;
+    b.init = ZEROS;
+    b.cols = tuning->lora_rank;
+    append_tensor(list, a, c);
+    append_tensor(list, b, c);
+}
+
 // Lists a model's tensors layer by layer, with the OUTER ones last.
 static inline Tensors list_tensors(const Config *c) {
     const size_t V = c->vocab, C = c->dim, E = c->experts, H = c->expert_dim;
@@ -151,7 +208,8 @@ static inline Tensors list_tensors(const Config *c) {
     const size_t q_input = c->q_rank ? c->q_rank : C;
     const bool latent = c->kv_rank > 0;
     const size_t table_rows = sizeof(Weights) / sizeof(float *);
-    Tensors list = {.at = (Tensor *)allocate((c->layers + 1) * table_rows, sizeof(Tensor))};
+    const size_t roles = c->tuning.lora_rank ? 3 : 1;
+    Tensors list = {.at = (Tensor *)allocate((c->layers + 1) * table_rows * roles, sizeof(Tensor))};
     for (size_t layer = 0; layer <= c->layers; layer++) {
         const size_t M = mlp_width(c, layer);
         const bool moe = is_moe_layer(c, layer);
@@ -167,12 +225,8 @@ static inline Tensors list_tensors(const Config *c) {
             if (t.is_vector) t.cols = 1;
             t.layer = layer;
             t.count = t.place == PER_EXPERT ? E : 1;
-            for (size_t part = 0; part < MAX_PARTS; part++) t.size += t.count * t.parts[part].rows * t.cols;
-            t.index = list.count;
-            list.at[list.count++] = t;
-            if (t.updater != ADAMW) continue;
-            list.params += t.size;
-            list.active_params += t.place == PER_EXPERT ? t.size / t.count * c->top_k : t.size;
+            if (c->tuning.frozen[part_of(&t)]) append_frozen(&list, t, c);
+            else append_tensor(&list, t, c);
         }
     }
     return list;
@@ -234,6 +288,7 @@ static inline void initial_values(float *out, const Config *c, const Tensor *t, 
     const uint64_t key = random_bits(random_key(seed, t->name), t->layer);
     float deviation = (float)sqrt(0.4 / (double)(c->dim * (t->init == DEPTH_SCALED ? 2 * c->layers : 1)));
     if (t->init == UNIT_NORMAL && !c->tie_embeddings) deviation = 1;
+    if (t->init == FAN_IN_SCALED) deviation = 1 / sqrtf(3 * (float)t->cols);
 #pragma omp parallel for
     for (size_t i = 0; i < count; i++)
         out[i] = t->init == ONES ? 1.f : t->init == ZEROS ? 0.f : deviation * random_normal(key, first + i);

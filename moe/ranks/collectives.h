@@ -75,8 +75,9 @@ static void sum_words(void *values, size_t count, SumType type) {
             post_receive(&received, n * 8, child);
             wait_for_messages();
             for (size_t i = 0; i < n; i++) {
+                typedef size_t __attribute__((may_alias)) Word64; // gather_tensor sums the bits of floats
                 if (type == SUM_DOUBLES) ((double *)chunk)[i] += received.doubles[i];
-                else ((size_t *)chunk)[i] += received.counts[i];
+                else ((Word64 *)chunk)[i] += received.counts[i];
             }
         }
         if (world.rank > 0) post_send(chunk, n * 8, parent_of(world.rank));

@@ -23,9 +23,16 @@ static void print_model(const Run *run) {
     printf("\nparameters  %s in total, %s active for each token\n",
            human_count((double)run->setup.plan.tensors.params).s,
            human_count((double)run->setup.plan.tensors.active_params).s);
+    const Tuning *tuning = &c->tuning;
+    if (tuning->lora_rank || run->options.freeze)
+        printf("trained     %s%s; the rest is frozen, in %s\n",
+               human_count((double)run->setup.plan.tensors.trained_params).s,
+               tuning->lora_rank ? text(" in adapters of rank %zu", tuning->lora_rank).s : "",
+               tuning->keeps_bf16 ? "bf16" : "fp32");
     const char *first_weights = is_upcycled(&run->model) ? "upcycled" : "weights";
-    if (*run->model.origin.s)
-        say(stdout, "%-11s %s", run->saved.has_checkpoint ? "resumed" : first_weights, run->model.origin.s);
+    const char *latest = *run->model.adapter.s ? run->model.adapter.s : run->model.origin.s;
+    if (*run->model.adapter.s) say(stdout, "base        %s", run->model.origin.s);
+    if (*latest) say(stdout, "%-11s %s", run->saved.has_checkpoint ? "resumed" : first_weights, latest);
 }
 
 static void print_ranks(const RankInfo *info, Layout layout, size_t experts) {

@@ -59,11 +59,13 @@ static Config with_typed_flags(Config before, const Options *o, bool (*applies)(
 // Returns the flags for training this model.
 static Options with_training_defaults(Options o, Config model) {
     o.model = model;
+    o.lora = model.tuning.lora_rank;
+    o.lora_alpha = model.tuning.lora_alpha;
     real_default(&o.aux_loss, families[model.family].aux_loss);
     real_default(&o.bias_rate, model.selection_bias ? families[model.family].bias_rate : 0);
 
     // Adam's best learning rate falls about as 1 / width. docs/learning.md has the runs behind 0.25 and 0.5.
-    const double lr_times_width = o.init ? 0.05 : model.tie_embeddings ? 0.25 : 0.5;
+    const double lr_times_width = model.tuning.lora_rank ? 0.5 : o.init ? 0.05 : model.tie_embeddings ? 0.25 : 0.5;
     real_default(&o.lr, lr_times_width / (double)model.dim);
     real_default(&o.min_lr, o.lr / 10);
     count_default(&o.warmup, min_size(o.steps / 20, 2000));

@@ -86,14 +86,7 @@ static float stable_routing_weight(const Tensor *t, size_t i, size_t spread, con
     }
 }
 
-// Rounds to the nearest, and a tie to even.
-static float round_to_bf16(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
+static float round_to_bf16(float x) { return bf16_to_float(float_to_bf16(x)); }
 
 // Gives the model those weights, with the tensors that have weight decay multiplied by `scale`. With `rounded`, the
 // tensors that a GPU keeps in bf16 are rounded to it.

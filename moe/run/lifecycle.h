@@ -6,6 +6,7 @@
 #include "moe/run/check_flags.h"
 #include "moe/run/defaults.h"
 #include "moe/run/divergence.h"
+#include "moe/run/export.h"
 #include "moe/run/run.h"
 #include "moe/run/signals.h"
 
@@ -17,6 +18,7 @@ static void decide_model_and_flags(Run *run, FILE *notes) {
     const Options merged = merge_flags(&run->typed, &run->saved);
     run->model = choose_model(&merged, &run->saved, notes);
     check_model(&merged, &run->model.config);
+    check_something_trains(&merged, &run->model.config);
 
     run->options = with_training_defaults(merged, run->model.config);
     if (*run->model.tokenizer_beside_data.s) run->options.tokenizer = run->model.tokenizer_beside_data.s;
@@ -109,7 +111,8 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     const Options *o = &run->options;
     check_same_flags(o); // again, for what the ranks have read from files
     check_same_config(&o->model);
-    if (run->saved.has_checkpoint && run->progress.step >= o->steps && !o->dry_run) {
+    check_can_export(o, &run->saved);
+    if (run->saved.has_checkpoint && run->progress.step >= o->steps && !o->dry_run && !awaits_export(run)) {
         report_no_steps_left(run);
         return false;
     }

@@ -18,7 +18,7 @@ typedef enum {
     FROM_THIS_COMMAND,
 } Source;
 
-enum { MAX_OPTIONS = 96 };
+enum { MAX_OPTIONS = 128, MAX_LORA_RANK = 1024, MAX_LORA_ALPHA = 1000000 };
 
 // The values of all flags. It is a plain value, which owns none of its strings, so each stage of starting a run can
 // return a changed copy and leave the one that it was given as it was.
@@ -28,6 +28,9 @@ typedef struct {
     size_t gpus; // after merge_flags, the number of ranks on any device
     size_t ep, comm_sms, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
+    const char *freeze, *export_to;
+    size_t lora;
+    double lora_alpha;
     double aux_loss, z_loss, bias_rate;
     double lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip;
     double peak_tflops, temperature;
@@ -53,10 +56,14 @@ static const Flag option_table[] = {
     {"Start from"},
     {"config",         PATH,   AT(config),        NULL,    "take the flags above from this Hugging Face config.json",
                        .on_resume = FROM_CHECKPOINT},
-    {"init",           PATH,   AT(init),          NULL,    "take the weights of this model folder or run; with --experts, upcycle a dense one",
+    {"init",           PATH,   AT(init),          NULL,    "take the weights of this model, adapter or run; with --experts, upcycle a dense one",
                        .on_resume = FIRST_START},
     {"resume",         SWITCH, AT(resume),        "false", "go on from the newest intact checkpoint in --out, if there is one",
                        .on_resume = NOT_INHERITED},
+    {"Fine-tuning"},
+    {"lora",           COUNT,  AT(lora),          "0",     "freeze the model, and train adapters of this rank on attention, experts and MLPs", 0, MAX_LORA_RANK},
+    {"lora-alpha",     REAL,   AT(lora_alpha),    "auto",  "an adapter counts alpha / rank times; auto is the rank", 0, MAX_LORA_ALPHA},
+    {"freeze",         STRING, AT(freeze),        NULL,    "parts to leave as they are, with commas: embedding,attention,router,experts,mlp,norms,head"},
     {"Balancing"},
     {"aux-loss",       REAL,   AT(aux_loss),      "auto",  "weight of the balancing loss; auto is the family's", 0, 1e6},
     {"z-loss",         REAL,   AT(z_loss),        "0.001", "weight of the router's z-loss", 0, 1e6},
@@ -76,7 +83,7 @@ static const Flag option_table[] = {
     {"no-shuffle",     SWITCH, AT(no_shuffle),    "false", "take the sequences in order"},
     {"Optimiser"},
     {"steps",          COUNT,  AT(steps),         "600",   "updates in the whole run; 0 only evaluates and samples", 0, 1e12},
-    {"lr",             REAL,   AT(lr),            "auto",  "peak learning rate; auto is 0.5 / --dim, or 0.25 / --dim if tied, or 0.05 / --dim under --init", 0, 1e38},
+    {"lr",             REAL,   AT(lr),            "auto",  "peak learning rate; auto is 0.5 / --dim, or 0.25 / --dim if tied, or 0.05 / --dim under --init without --lora", 0, 1e38},
     {"min-lr",         REAL,   AT(min_lr),        "auto",  "learning rate at the last step; auto is a tenth of --lr", 0, 1e38,
                        .follows = "lr"},
     {"warmup",         COUNT,  AT(warmup),        "auto",  "steps of linear warm-up; auto is a twentieth of the run, up to 2000", 0, 1e12},
@@ -107,6 +114,7 @@ static const Flag option_table[] = {
     {"Output"},
     {"out",            PATH,   AT(out),           NULL,    "folder for the log and checkpoints; else a new one under runs/",
                        .on_resume = NOT_INHERITED},
+    {"export",         PATH,   AT(export_to),     NULL,    "at the end, write the model to this folder in bf16, with any adapters merged"},
     {"save-every",     COUNT,  AT(save_every),    "auto",  "steps between checkpoints; auto is 30 minutes, 0 only the last step", 0, 1e12},
     {"keep",           COUNT,  AT(keep),          "2",     "checkpoints to keep; 0 is all", 0, 1e12},
     {"no-save",        SWITCH, AT(no_save),       "false", "write no checkpoint at all, for benchmarks",

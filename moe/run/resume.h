@@ -57,7 +57,7 @@ static SavedRun read_flags_only(const char *out, FILE *notes) {
 // If --out already holds a run, this either refuses it or locks the folder. `notes` takes lines for the banner.
 static SavedRun find_saved_run(const Options *o, Output *output, FILE *notes) {
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
-    if (o->out && has_weights(o->out))
+    if (o->out && (has_weights(o->out) || has_adapter(o->out)))
         die("--out %s is a model's folder; give the folder of a run, or a new one", o->out);
     const bool occupied = o->out && !o->dry_run && world.rank == 0 && holds_run(o->out);
     if (occupied && !o->resume)
@@ -93,7 +93,8 @@ static bool inherits(const Options *typed, const SavedRun *saved, const Flag *fl
     const ResumeRule rule = resume_rule(flag);
     if (rule == NOT_INHERITED) return false;
     if (rule == FROM_CHECKPOINT && saved->has_checkpoint) return false; // choose_model reads it from the checkpoint
-    if (rule == FIRST_START && saved->has_checkpoint) return true;      // a job script passes --init at every start
+    if (rule == FIRST_START && saved->options.lora && row_was_typed(typed, flag)) return false; // it names the base
+    if (rule == FIRST_START && saved->has_checkpoint) return true; // a job script passes --init at every start
     if (row_was_typed(typed, flag)) return false;
     // A run that has taken a step keeps what its defaults came to. One that has not applies them afresh.
     return saved->progress.step > 0 || row_was_typed(inherited_from(saved, flag), flag);

@@ -44,5 +44,6 @@ static TrainerState trainer_state(const Run *run) {
                           .plan = &run->setup.plan,
                           .tokenizer = &run->data.tokenizer,
                           .progress = run->progress,
-                          .data = run->data.identity};
+                          .data = run->data.identity,
+                          .base = &run->model.base};
 }

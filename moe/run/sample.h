@@ -1,5 +1,5 @@
-// Samples text from the model. Each token reruns the forward pass over the text so far, so there is no second model
-// to keep in step.
+// Samples text from the model. The layers are those of training, and a KV cache keeps their keys and values of the
+// text so far, so that each new token costs one token's forward pass.
 #pragma once
 #include "moe/base/utf8.h"
 #include "moe/run/run.h"
@@ -72,11 +72,17 @@ static void sample(Run *run) {
     if (o->steps || run->data.validation.tokens) putchar('\n');
     if (o->prompt) print_span(&pending, (Span){.at = o->prompt, .size = strlen(o->prompt)});
 
+    const Device d = run->device;
+    if (d.backend->allocate_cache) d.backend->allocate_cache(d.model, min_size(count + o->sample_tokens, o->seq_len));
+    size_t cached = 0; // how many of the context's tokens are in the cache
     for (size_t i = 0; i < o->sample_tokens && !stop_requested(); i++) {
         if (on_any_rank(fflush(stdout) != 0)) break; // nobody is reading
         // Rank 0 has the one sequence. The others have none, but still serve it with their experts.
-        const Batch batch = {.inputs = context, .B = world.rank == 0 ? 1 : 0, .T = count};
-        run->device.backend->next_token_logits(run->device.model, batch, logits);
+        const Batch batch = {
+            .inputs = context + cached, .B = world.rank == 0 ? 1 : 0, .T = count - cached, .past = cached};
+        d.backend->next_token_logits(d.model, batch, logits);
+        // A full context loses its first token at each step, which changes all the keys after it.
+        cached = count < o->seq_len && d.backend->allocate_cache ? count : 0;
         int token = pick_token(logits, V, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
         broadcast(&token, sizeof token);
         if (ends_sample(t, (size_t)token)) break;

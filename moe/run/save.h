@@ -1,10 +1,11 @@
-// Saves and loads a checkpoint. OUT/step-000200 is a model folder that transformers can load, and its trainer/ has
-// the rest of the run's state.
+// Saves and loads a checkpoint. OUT/step-000200 is a model folder that transformers can load, or under --lora an
+// adapter that PEFT can. Its trainer/ has the rest of the run's state.
 #pragma once
 #include "moe/checkpoint/checksum.h"
 #include "moe/checkpoint/folder.h"
 #include "moe/checkpoint/hf_config.h"
 #include "moe/checkpoint/hf_weights.h"
+#include "moe/checkpoint/peft.h"
 #include "moe/checkpoint/verify.h"
 #include "moe/model/backend.h"
 #include "moe/ranks/collectives.h"
@@ -14,7 +15,11 @@
 static const char *const state_files[NUM_STATES] = {
     [WEIGHTS] = WEIGHTS_FILE, [ADAM_M] = "trainer/adam_m.bin", [ADAM_V] = "trainer/adam_v.bin"};
 
-static size_t checkpoint_size(const Plan *plan) { return (plan->train ? 3 : 1) * state_file_size(plan); }
+static size_t checkpoint_size(const Plan *plan) {
+    return state_file_size(plan, WEIGHTS) + (plan->train ? 2 * state_file_size(plan, ADAM_M) : 0);
+}
+
+static const char *adapter_file(State s) { return s == WEIGHTS ? ADAPTER_FILE : state_files[s]; }
 
 // Closes a stream from print_into, and saves what was printed to it.
 static void write_printed(FILE *f, Bytes *printed, const char *folder, const char *name) {
@@ -28,16 +33,28 @@ static const unsigned char modeling_source[] = {
 #include "modeling.inc"
 };
 
-// Writes all but the tensors: config.json and any class for it, the tokenizer's files, and trainer/state.json.
+// Writes config.json, and a class for it if transformers has none.
+static void write_config_files(const char *folder, TrainerState state, const char *dtype) {
+    Bytes printed;
+    FILE *f = print_into(&printed);
+    config_write(f, &state.plan->config, state.tokenizer, state.options->aux_loss, dtype);
+    write_printed(f, &printed, folder, "config.json");
+    const Bytes class = {.at = (char *)modeling_source, .size = sizeof modeling_source};
+    if (is_own_type(saved_type(&state.plan->config))) write_file(text("%s/" MODELING_FILE, folder).s, class);
+}
+
+// Writes all but the tensors: the model's or the adapter's config, the tokenizer's files, and trainer/state.json.
 static void write_descriptions(JsonWriter *checksums, const char *folder, TrainerState state) {
     const Tokenizer *tokenizer = state.tokenizer;
     Bytes printed;
-    FILE *f = print_into(&printed);
-    config_write(f, &state.plan->config, tokenizer, state.options->aux_loss);
-    write_printed(f, &printed, folder, "config.json");
-    if (is_own_type(saved_type(&state.plan->config)))
-        write_file(text("%s/" MODELING_FILE, folder).s,
-                   (Bytes){.at = (char *)modeling_source, .size = sizeof modeling_source});
+    FILE *f;
+    if (state.plan->config.tuning.lora_rank) {
+        f = print_into(&printed);
+        write_adapter_config(f, state.plan, &state.base->stored, state.base->folder.s);
+        write_printed(f, &printed, folder, ADAPTER_CONFIG);
+    } else {
+        write_config_files(folder, state, "float32");
+    }
 
     if (tokenizer->size)
         write_listed(checksums, folder, tokenizer_files[TOKENIZER_JSON], tokenizer->files[TOKENIZER_JSON]);
@@ -63,8 +80,12 @@ static void checkpoint_save(Device d, TrainerState state) {
 
     Bytes sums;
     JsonWriter checksums = {.f = print_into(&sums)};
-    for (State s = WEIGHTS; s < NUM_STATES; s++)
-        if (state_files[s] && (s == WEIGHTS || d.plan->train)) write_state(d, s, folder.s, state_files[s], &checksums);
+    for (State s = WEIGHTS; s < NUM_STATES; s++) {
+        if (!state_files[s] || (s != WEIGHTS && !d.plan->train)) continue;
+        if (d.plan->config.tuning.lora_rank)
+            write_adapters(d, s, &state.base->stored, folder.s, adapter_file(s), &checksums);
+        else write_state(d, s, folder.s, state_files[s], &checksums);
+    }
     if (world.rank == 0) write_descriptions(&checksums, folder.s, state);
     json_end(&checksums);
     fclose(checksums.f);

@@ -19,11 +19,13 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
                  .layout = {.ranks = o->gpus, .rank = world.rank % o->gpus, .ep = o->ep},
                  .seq_len = o->seq_len,
                  .train = o->steps > 0,
+                 .only_samples = !o->steps && !o->data && !o->val_data && !o->dry_run,
                  .recompute = o->recompute,
                  .aux_loss = o->aux_loss,
                  .z_loss = o->z_loss,
                  .step_batch = ceil_div(o->batch, o->gpus),
                  .profile = o->profile};
+    if (plan.only_samples) plan.step_batch = 1;
     plan.sharding = shard_tensors(&plan.tensors, o->model.layers, plan.layout);
 
     // Rows are counted in ints, with up to 2^16 of padding, and a rank may be sent all the tokens of its group.
@@ -60,7 +62,9 @@ static Plan plan_for_cpu(const Options *o, size_t micro_batch, const Backend *cp
 // gradient, so an expert needs over a thousand rows in it before its products outweigh that.
 static Plan plan_for_gpu(const Options *o, size_t micro_batch, const Backend *gpu, Kernels kernels, bool roomy,
                          size_t available) {
-    Plan plan = make_plan(o, micro_batch);
+    Options unfrozen = *o;
+    unfrozen.model.tuning = (Tuning){0};
+    Plan plan = make_plan(&unfrozen, micro_batch);
     plan.kernels = kernels;
     plan.roomy = roomy;
     while (micro_batch == AUTO) {
@@ -147,6 +151,7 @@ static void print_dry_run(const Options *o, const Plan *plan, const Memory *memo
     JsonWriter w = {.f = stdout};
     json_put_count(&w, "params", plan->tensors.params);
     json_put_count(&w, "active_params", plan->tensors.active_params);
+    json_put_count(&w, "trained_params", plan->tensors.trained_params);
     json_put_count(&w, "flops_per_token", flops_per_token(&plan->config, plan->seq_len));
     json_put_string(&w, "device", on_gpu ? "cuda" : "cpu");
     json_put_count(&w, "ranks", plan->layout.ranks);

@@ -91,6 +91,7 @@ static Card open_own_card(void) {
 
 // Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
 static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
+    if (o->lora || o->freeze) return text("--lora and --freeze have no GPU kernels; drop them");
     const Text problem = gpu_shape_problem(&o->model);
     if (!*problem.s) return problem;
     if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);

@@ -9,6 +9,7 @@
 #include "moe/run/defaults.h"
 #include "moe/run/resume.h"
 #include "moe/run/save.h"
+#include "moe/run/tuning.h"
 #include "moe/run/upcycling.h"
 #include "tokenizer/tokenizer.h"
 
@@ -18,6 +19,10 @@ typedef struct {
     Text tokenizer_beside_data; // the folder that it was found in, if it came with the token files; or ""
     Text origin;                // the folder that the weights come from, or "" for fresh weights
     Config stored;              // the model that is there
+
+    // Under --lora, `origin` is the base model.
+    Text adapter; // the folder that the adapters come from, or "" for fresh ones
+    BaseModel base;
 } ChosenModel;
 
 static bool is_upcycled(const ChosenModel *model) {
@@ -216,16 +221,20 @@ static void refuse_pickles(const char *folder) {
         folder);
 }
 
-// --init names a model's folder, or a run's, whose newest checkpoint is then taken.
-static ChosenModel init_model(const Options *o, FILE *notes) {
+// --init names a model's folder, an adapter's, or a run's, whose newest checkpoint is then taken.
+static Text init_folder(const Options *o, FILE *notes) {
     refuse_hub_name("--init", o->init, "");
     if (!is_folder(o->init))
         die("--init %s is not a folder; give a run's folder, or a downloaded model's with its config.json", o->init);
     const size_t step = newest_intact_checkpoint(o->init, false, notes);
-    const Text folder = step == SIZE_MAX ? text("%s", o->init) : checkpoint_path(o->init, step);
+    if (step != SIZE_MAX) return checkpoint_path(o->init, step);
+    if (!exists(text("%s/config.json", o->init).s) && !has_adapter(o->init))
+        die("--init %s has neither a config.json, an " ADAPTER_FILE " nor a checkpoint; check the path", o->init);
+    return text("%s", o->init);
+}
+
+static ChosenModel model_in_folder(const Options *o, Text folder, FILE *notes) {
     const Text path = text("%s/config.json", folder.s);
-    if (step == SIZE_MAX && !exists(path.s))
-        die("--init %s has neither a config.json nor a checkpoint; check the path", o->init);
     Json *json = json_read(path.s);
     ConfigFile file = {.json = json, .path = path.s};
     file.family = typed_family(o) ? typed_family(o) : family_of_weights(file, folder.s);
@@ -239,19 +248,83 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
     return model;
 }
 
+static bool is_adapter(const char *folder) { return has_adapter(folder) && !has_weights(folder); }
+
+// An adapter's own tokenizer comes before its base's, since it may have gained a chat template.
+static ChosenModel init_model(const Options *o, FILE *notes) {
+    const Text folder = init_folder(o, notes);
+    if (!is_adapter(folder.s)) return model_in_folder(o, folder, notes);
+    ChosenModel model = model_in_folder(o, base_folder(folder.s), notes);
+    model.adapter = folder;
+    Tokenizer its_own = tokenizer_in(folder.s);
+    if (!its_own.size) {
+        tokenizer_free(&its_own);
+        return model;
+    }
+    Json *config = json_read(text("%s/config.json", model.origin.s).s);
+    adopt_model_ids(&its_own, config);
+    json_free(config);
+    tokenizer_free(&model.tokenizer);
+    model.tokenizer = its_own;
+    return model;
+}
+
+// An adapter's checkpoint has all but the base's weights. A typed --init may say where those have moved to.
+static ChosenModel resumed_model(const Options *o, const SavedRun *saved, FILE *notes) {
+    const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
+    const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
+    ChosenModel model = saved_model(o, saved->checkpoint.s, file, true, notes);
+    if (!saved->options.lora) return model;
+
+    model.adapter = saved->checkpoint;
+    model.origin = o->source[row_of_field(o, &o->init)] == FROM_THIS_COMMAND ? init_folder(o, notes) : model.adapter;
+    if (is_adapter(model.origin.s)) model.origin = base_folder(model.origin.s);
+    const Text base_config = text("%s/config.json", model.origin.s);
+    Json *json = json_read(base_config.s);
+    const Config of_run = model.stored;
+    model.stored =
+        config_read((ConfigFile){.json = json, .path = base_config.s, .family = families[of_run.family].name});
+    json_free(json);
+    if (*model_difference(&of_run, &model.stored).s) refuse_other_base(model.adapter.s, model.origin.s);
+    return model;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // The stage
 
-static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *notes) {
-    if (!saved->has_checkpoint) return o->init ? init_model(o, notes) : fresh_model(o, notes);
-    const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
-    const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
-    return saved_model(o, saved->checkpoint.s, file, true, notes);
+static Tuning choose_tuning(const Options *o, const SavedRun *saved, const ChosenModel *model) {
+    const Config *c = &model->config;
+    Tuning t = saved->has_checkpoint ? tuning_of_checkpoint(o, saved, c)
+               : *model->adapter.s   ? tuning_of_adapter(o, model->adapter.s, c)
+                                     : tuning_of_flags(o, c);
+    if (t.lora_rank && !*model->origin.s) die("--lora adapts a trained model; give that as --init, or drop --lora");
+    if (t.lora_rank && *model_difference(c, &model->stored).s)
+        die("an adapter must fit its base as that is, and the flags change %s of the model in %s; drop --lora, or "
+            "first save the "
+            "changed model with --steps 0 and --out",
+            model_difference(c, &model->stored).s, model->origin.s);
+
+    // A run that takes no step trains nothing either, so it too can leave the weights in bf16.
+    const bool only_runs = !o->steps && !o->dry_run;
+    if (!*model->origin.s || is_upcycled(model) || !(freezes_any(&t) || only_runs)) return t;
+    t.keeps_bf16 = json_get(saved->file, "keeps_bf16") || has_matrices_in_bf16(model->origin.s);
+    for (ModelPart part = 0; only_runs && t.keeps_bf16 && part < NUM_PARTS; part++) t.frozen[part] = true;
+    return t;
 }
 
+static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *notes) {
+    ChosenModel model = saved->has_checkpoint ? resumed_model(o, saved, notes)
+                        : o->init             ? init_model(o, notes)
+                                              : fresh_model(o, notes);
+    model.config.tuning = choose_tuning(o, saved, &model);
+    return model;
+}
+
+// Under --lora, only the adapters start afresh.
 static void initialize_weights(Device d, uint64_t seed) {
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     FOR_TENSORS(t, d.plan->tensors) {
+        if (t->role == BASE && d.plan->config.tuning.lora_rank) continue;
         for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
             const Slice slice = take_slice(&rest);
             initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
@@ -261,8 +334,24 @@ static void initialize_weights(Device d, uint64_t seed) {
     free(values);
 }
 
+static void load_base_and_adapters(Device d, ChosenModel *model, uint64_t seed, size_t step) {
+    checkpoint_load(d, &model->stored, model->origin.s, false);
+    model->base =
+        (BaseModel){.folder = absolute_path(model->origin.s), .stored = model->stored, .checksum = base_checksum(d)};
+    initialize_weights(d, seed);
+    if (!*model->adapter.s) return;
+    check_base(model->adapter.s, model->origin.s, model->base.checksum);
+    for (State s = WEIGHTS; s < NUM_STATES; s++)
+        if (state_files[s] && (s == WEIGHTS || step > 0))
+            read_adapters(d, s, &model->stored, text("%s/%s", model->adapter.s, adapter_file(s)).s, step > 0);
+}
+
 // Gives the model on the device its weights, and AdamW its moments if the run has taken a step.
-static void load_weights(Device d, const ChosenModel *model, uint64_t seed, size_t step) {
+static void load_weights(Device d, ChosenModel *model, uint64_t seed, size_t step) {
+    if (model->config.tuning.lora_rank) {
+        load_base_and_adapters(d, model, seed, step);
+        return;
+    }
     if (*model->origin.s) checkpoint_load(d, &model->stored, model->origin.s, step > 0);
     else initialize_weights(d, seed);
     if (is_upcycled(model)) initialize_upcycled_routers(d, &model->stored, seed);

@@ -111,6 +111,13 @@ static Options read_settings(const Json *settings) {
 // ---------------------------------------------------------------------------------------------------------------------
 // trainer/state.json
 
+// The model that a run under --lora adapts.
+typedef struct {
+    Text folder; // absolute
+    Config stored;
+    size_t checksum;
+} BaseModel;
+
 // All that a checkpoint says of its run.
 typedef struct {
     const Options *options;
@@ -118,6 +125,7 @@ typedef struct {
     const Tokenizer *tokenizer;
     Progress progress;
     DataIdentity data;
+    const BaseModel *base;
 } TrainerState;
 
 // The file has its own copy of the config, so that editing config.json for another tool does not damage the checkpoint.
@@ -134,8 +142,13 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     json_put_count(&w, "train_tokens", state.data.train_tokens);
     json_put_count(&w, "data_rules", state.data.rules);
     write_health((JsonWriter){.f = json_key(&w, "health")}, &state.progress.health);
-    fputs("[\"config.json\"", json_key(&w, "editable")); // the files that have no checksum
-    if (is_own_type(saved_type(&state.plan->config))) fputs(", \"" MODELING_FILE "\"", f);
+    const Tuning *tuning = &state.plan->config.tuning;
+    if (tuning->lora_rank) json_put_count(&w, "base_checksum", state.base->checksum);
+    if (tuning->keeps_bf16) json_put_bool(&w, "keeps_bf16", true);
+
+    // These are the files that have no checksum.
+    fprintf(json_key(&w, "editable"), "[\"%s\"", tuning->lora_rank ? "adapter_config.json" : "config.json");
+    if (!tuning->lora_rank && is_own_type(saved_type(&state.plan->config))) fputs(", \"" MODELING_FILE "\"", f);
     for (size_t i = TOKENIZER_JSON + 1; i < LENGTH(tokenizer_files); i++)
         if (state.tokenizer->files[i].at) fprintf(f, ", \"%s\"", tokenizer_files[i]);
     for (size_t i = 0; i < state.tokenizer->templates.count; i++) {
@@ -144,7 +157,7 @@ static void write_trainer_state(FILE *f, TrainerState state) {
     }
     fputc(']', f);
     write_settings((JsonWriter){.f = json_key(&w, "settings")}, state.options, state.plan);
-    config_write(json_key(&w, "config"), &state.plan->config, state.tokenizer, state.options->aux_loss);
+    config_write(json_key(&w, "config"), &state.plan->config, state.tokenizer, state.options->aux_loss, "float32");
     json_end(&w);
 }
 

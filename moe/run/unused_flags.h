@@ -67,10 +67,10 @@ static void warn_of_unused_flags(const Run *run) {
     // clang-format off
     const UnusedFlags table[] = {
         // flags                           when                                           how
-        {"init",                           run->saved.has_checkpoint,                     "on a run that goes on from its checkpoint"},
+        {"init",                           run->saved.has_checkpoint && !o->lora,          "on a run that goes on from its checkpoint"},
 
         {"lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|"
-         "no-shuffle|recompute|attention|save-every|keep|profile",
+         "no-shuffle|recompute|attention|save-every|keep|profile|freeze",
                                            !trains,                                       "with --steps 0"},
         {"eval-every",                     !trains && o->eval_every,                      "with --steps 0"},
         {"no-save",                        !writes_output(o),                             "with --steps 0 and no --out"},
@@ -85,6 +85,8 @@ static void warn_of_unused_flags(const Run *run) {
         {"shared-gate",                    !c->shared_experts,                            "on a model without shared experts"},
         {"expert-groups|top-groups",       c->top_groups == c->expert_groups && run->typed.model.expert_groups > 1,
                                                                                           "when a token may choose from all groups"},
+        {"lora-alpha",                     !o->lora,                                      "without --lora"},
+        {"bias-rate",                      c->tuning.frozen[ROUTER_PART],                 "while the router is frozen"},
         {"q-rank|rope-dim|v-dim",          !c->kv_rank,                                   "without --kv-rank"},
         {"rotary-fraction",                c->kv_rank > 0,                                "under latent attention, which has --rope-dim"},
 

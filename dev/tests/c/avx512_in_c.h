@@ -23,6 +23,7 @@ typedef unsigned IntLanes __attribute__((vector_size(64)));
 #define _mm512_fmadd_ps(a, b, c) EACH_LANE(__builtin_fmaf((a)[lane], (b)[lane], (c)[lane]))
 #define _mm512_max_ps(a, b) EACH_LANE((a)[lane] > (b)[lane] ? (a)[lane] : (b)[lane])
 #define _mm512_min_ps(a, b) EACH_LANE((a)[lane] < (b)[lane] ? (a)[lane] : (b)[lane])
+#define _mm512_cvtepu16_epi32(x) __builtin_convertvector((uint16_t __attribute__((vector_size(32))))(x), IntLanes)
 #define _mm512_castps_si512(x) ((IntLanes)(x))
 #define _mm512_castsi512_ps(x) ((Lanes)(x))
 #undef _mm512_slli_epi32

@@ -80,9 +80,8 @@ static ExampleRank routed_rank(size_t me, size_t ep) {
     const size_t N = NUM_TOKENS / ep;
     const size_t up_size = LENGTH(up_weights) / ep;
     const size_t down_size = LENGTH(down_weights) / ep;
-    Layer l = {.w = {.expert_up = copy_of(up_weights + me * up_size, up_size),
-                     .expert_down = copy_of(down_weights + me * down_size, down_size)},
-               .dw = {.expert_up = new_buffer(), .expert_down = new_buffer()},
+    Layer l = {.w = {.expert_up = {.data = copy_of(up_weights + me * up_size, up_size), .grad = new_buffer()},
+                     .expert_down = {.data = copy_of(down_weights + me * down_size, down_size), .grad = new_buffer()}},
                .mlp_in = copy_of(inputs + me * N * DIM, N * DIM),
                .expert_h = new_buffer(),
                .routing = {.logits = new_buffer(),
@@ -102,7 +101,7 @@ static ExampleRank routed_rank(size_t me, size_t ep) {
                       .destinations = new_buffer(),
                       .sent = new_token_buffers(),
                       .received = new_token_buffers()};
-    linear_forward(l.routing.logits, NULL, l.mlp_in, router_weights, N, EXPERTS, DIM);
+    linear_forward(l.routing.logits, NULL, l.mlp_in, (Parameter){.data = (float *)router_weights}, N, EXPERTS, DIM);
     router_choose(l.routing, NULL, N, &layer_shape);
     router_forward(l.routing, 1, N, &layer_shape);
     return (ExampleRank){.model = {.c = &layer_shape, .s = s}, .layer = l};
@@ -223,7 +222,8 @@ static void show_backward(Model *m, Layer *l) {
     routed_backward_input(m, l, dx, NULL, m->s.dgates, dout, NUM_TOKENS);
     routed_backward_weights(m, l, dout, l->mlp_in);
     router_backward(m->s.dlogits, m->s.dgates, l->routing, 0, 0, 1, NUM_TOKENS, &layer_shape);
-    linear_backward(dx, dx, new_buffer(), m->s.dlogits, l->mlp_in, router_weights, NUM_TOKENS, EXPERTS, DIM);
+    linear_backward(dx, dx, m->s.dlogits, l->mlp_in, (Parameter){.data = (float *)router_weights}, NUM_TOKENS, EXPERTS,
+                    DIM);
 
     printf("row  expert  token%8s%14s%20s\n", "dgate", "dh1   dh3", "dh @ up[e]");
     for (size_t r = 0; r < SLOTS; r++) {

@@ -79,9 +79,8 @@ static inline void cpu_attention(float *out, float *dqkv, float *dout, const flo
 // A model in memory
 
 // No size is a multiple of a tile.
-#define SMALL                                                                                                         \
-    "--layers 2 --dim 12 --heads 2 --kv-heads 1 --vocab 19 --experts 5 --top-k 2 --expert-dim 7 --seq-len 9 --batch " \
-    "4 --aux-loss 1 --z-loss 1 "
+#define SMALL_BATCH "--seq-len 9 --batch 4 --aux-loss 1 --z-loss 1 "
+#define SMALL "--layers 2 --dim 12 --heads 2 --kv-heads 1 --vocab 19 --experts 5 --top-k 2 --expert-dim 7 " SMALL_BATCH
 
 // The run that these flags ask for, with its model built but no data or output.
 static inline Run *bare_run(const char *flags) {
@@ -108,12 +107,13 @@ static inline float *state_of(const Run *run, State state, const Tensor *t) {
     return element(model_of(run), state, t, 0);
 }
 static inline Text name_of(const Tensor *t) {
-    return t->place == OUTER ? text("%s", t->name) : text("%s.%zu", t->name, t->layer);
+    const char *role = t->role == LORA_A ? ".A" : t->role == LORA_B ? ".B" : "";
+    return t->place == OUTER ? text("%s", t->name) : text("%s.%zu%s", t->name, t->layer, role);
 }
 
 // Its weights are large enough that every term matters, and its tokens are the same each time.
 static inline Run *small_run(const char *flags) {
-    Run *run = bare_run(text(SMALL "%s", flags).s);
+    Run *run = bare_run(text("%s %s", starts_with(flags, "--init") ? SMALL_BATCH : SMALL, flags).s);
     FOR_TENSORS(t, run->setup.plan.tensors)
         for (size_t i = 0; i < t->size; i++)
             state_of(run, WEIGHTS, t)[i] =
@@ -166,10 +166,19 @@ static inline void step(Run *run, size_t number) {
     update_selection_bias(run->device, totals.load, 0.01f);
 }
 
+// Unlike state_of, this also serves a tensor that is stored in bf16.
+static inline float *values_of(const Run *run, State state, const Tensor *t) {
+    float *values = nans(t->size);
+    model_read(model_of(run), state, t, (Slice){.count = t->size}, values);
+    return values;
+}
+
 // A tolerance of 0 asks for the same values.
 static inline void check_same_state(const Run *a, const Run *b, State state, double tolerance) {
-    FOR_TENSORS(t, a->setup.plan.tensors)
-        check_close(name_of(t).s, state_of(a, state, t), widen(state_of(b, state, t), t->size), t->size, tolerance);
+    FOR_TENSORS(t, a->setup.plan.tensors) {
+        if (state != WEIGHTS && t->updater == FROZEN) continue;
+        check_close(name_of(t).s, values_of(a, state, t), widen(values_of(b, state, t), t->size), t->size, tolerance);
+    }
 }
 
 static inline void check_same_totals(Totals a, Totals b, const Config *c, double tolerance) {
@@ -204,7 +213,7 @@ static inline float routing_margin(const Run *run) {
             for (size_t raised = 0; raised < E; raised++) {
                 for (size_t i = 0; i < N * E; i++)
                     moved.logits[i] = l->routing.logits[i] + (i % E == raised ? margin : 0);
-                router_choose(moved, l->w.router_bias, N, c);
+                router_choose(moved, l->w.router_bias.data, N, c);
                 for (size_t slot = 0; slot < N * K; slot++) {
                     bool kept = false;
                     for (size_t k = 0; k < K; k++) kept |= moved.ids[slot] == l->routing.ids[slot / K * K + k];

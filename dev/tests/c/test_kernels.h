@@ -290,9 +290,9 @@ static void slow_slot(SlowExperts s, const Experts *e, const float *x, const flo
         size_t w2 = id * C * H + j;
         double h1 = 0, h3 = 0, da = 0;
         for (size_t c = 0; c < C; c++) {
-            h1 += (double)x[n * C + c] * e->up[w1 + c];
-            h3 += (double)x[n * C + c] * e->up[w3 + c];
-            da += (double)dout[n * C + c] * e->down[w2 + c * H];
+            h1 += (double)x[n * C + c] * e->up.data[w1 + c];
+            h3 += (double)x[n * C + c] * e->up.data[w3 + c];
+            da += (double)dout[n * C + c] * e->down.data[w2 + c * H];
         }
         double sigma = 1 / (1 + exp(-h1));
         double swiglu = h1 * sigma * h3;
@@ -300,9 +300,9 @@ static void slow_slot(SlowExperts s, const Experts *e, const float *x, const flo
         double dh3 = gate * da * h1 * sigma;
         s.dgates[slot] += da * swiglu;
         for (size_t c = 0; c < C; c++) {
-            s.out[n * C + c] += gate * swiglu * e->down[w2 + c * H];
+            s.out[n * C + c] += gate * swiglu * e->down.data[w2 + c * H];
             s.ddown[w2 + c * H] += gate * swiglu * dout[n * C + c];
-            s.dx[n * C + c] += dh1 * e->up[w1 + c] + dh3 * e->up[w3 + c];
+            s.dx[n * C + c] += dh1 * e->up.data[w1 + c] + dh3 * e->up.data[w3 + c];
             s.dup[w1 + c] += dh1 * x[n * C + c];
             s.dup[w3 + c] += dh3 * x[n * C + c];
         }
@@ -321,8 +321,8 @@ static void check_experts(const int *ids, size_t N, size_t K, size_t E, size_t C
                  .of_slot = (int *)nans(R)};
     Experts e = {.rows = rows,
                  .scale = 1,
-                 .up = random_floats(E * 2 * H * C),
-                 .down = random_floats(E * C * H),
+                 .up = {.data = random_floats(E * 2 * H * C), .grad = dup},
+                 .down = {.data = random_floats(E * C * H), .grad = ddown},
                  .C = C,
                  .H = H,
                  .h = nans(R * 2 * H),
@@ -345,7 +345,7 @@ static void check_experts(const int *ids, size_t N, size_t K, size_t E, size_t C
     experts_backward_input(y, dout, &e);
     combine(dx, NULL, y, e.rows.of_slot, N, K, C);
     experts_backward_gates(dgates, &e, R);
-    experts_backward_weights(dup, ddown, dout, x, &e);
+    experts_backward_weights(dout, x, &e);
     check_close("out", out, want.out, N * C, 5e-6);
     check_close("dx", dx, want.dx, N * C, 5e-6);
     check_close("dgates", dgates, want.dgates, R, 5e-6);
@@ -463,12 +463,13 @@ TEST(head_and_embedding) {
             }
         }
         check_near("loss",
-                   head_loss(dx, dw, nans(min_size(N, HEAD_ROWS) * V), nans(N), x, w, targets, 0.25f, true, N, V, C),
+                   head_loss(dx, nans(min_size(N, HEAD_ROWS) * V), nans(N), x, (Parameter){.data = w, .grad = dw},
+                             targets, 0.25f, true, N, V, C),
                    loss, 1e-6);
         check_close("dx", dx, want_dx, N * C, 5e-6);
         check_close("dw", dw, want_dw, V * C, 5e-6);
 
-        embedding_forward(dx, w, targets, N, C);
+        embedding_forward(dx, (Parameter){.data = w}, targets, N, C);
         for (size_t n = 0; n < N; n++) CHECK(same_bits(dx + n * C, w + (size_t)targets[n] * C, C));
         for (size_t i = 0; i < N * C; i++) want_dw[(size_t)targets[i / C] * C + i % C] += x[i];
         embedding_backward(dw, (int *)nans(N), x, targets, N, C);

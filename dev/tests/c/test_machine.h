@@ -223,7 +223,7 @@ TEST(subnormals_leave_the_same_bits_on_any_threads) {
         use_threads(1 + repeat * 3 % 7);
         Run *run = small_run("--dim 40 --expert-dim 70 --seq-len 65 --aux-loss 0 --z-loss 0");
         Model *m = model_of(run);
-        for (size_t i = 0; i < m->c->vocab * m->c->dim; i++) m->w.head[i] *= 1e-33f;
+        for (size_t i = 0; i < m->c->vocab * m->c->dim; i++) m->w.head.data[i] *= 1e-33f;
         step(run, 1);
         accumulate(run);
         CHECK(threads_that_keep_subnormals() == thread_count());

@@ -281,7 +281,7 @@ TEST(ranks_that_disagree) {
 // Token 18 comes once, in rank 1's part of step 3.
 TEST(nan_or_bad_token_on_one_rank) {
     Run *run = small_run("--experts 4");
-    model_of(run)->w.embedding[18 * 12] = NAN;
+    model_of(run)->w.embedding.data[18 * 12] = NAN;
     save_model(run, "model");
     size_t count = 3000000, place = (2 * 4 + 3) * 400 + 5; // past the first stretch that the check at start samples
     int *tokens = take(count, sizeof *tokens);

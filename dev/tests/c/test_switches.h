@@ -129,7 +129,7 @@ TEST(flags_that_change_no_tensor_may_differ_from_the_model) {
     const char *job = "--init m --bias-rate 0.5 --top-k 3 --data ids.bin --seq-len 8 --out run --resume";
     CHECK(strstr(TRAIN("%s --steps 1", job).out, "changed     --top-k from 2 to 3"));
     TRAIN("%s --steps 3", job);
-    const float *bias = model_of(fixture_state("run/latest", WEIGHTS_FILE))->layers[0].w.router_bias;
+    const float *bias = model_of(fixture_state("run/latest", WEIGHTS_FILE))->layers[0].w.router_bias.data;
     CHECK(dot(bias, bias, 5) > 0);
 }
 

@@ -265,12 +265,12 @@ TEST(cuda_router) {
         float *dlogits = nans(N * E);
         float *dx = nans(N * C);
         float *dw = take(E * C, sizeof(float));
-        linear_forward(r.logits, NULL, t.x, t.w, N, E, C);
+        linear_forward(r.logits, NULL, t.x, (Parameter){.data = (float *)t.w, .grad = dw}, N, E, C);
         router_choose(r, bias, N, &c);
         router_forward(r, B, T, &c);
         router_losses(&totals, totals.load, nans(2 * N), r, B, T, &c);
         router_backward(dlogits, t.dgates, r, 0.7f, 0.1f, B, T, &c);
-        linear_backward(dx, NULL, dw, dlogits, t.x, t.w, N, E, C);
+        linear_backward(dx, NULL, dlogits, t.x, (Parameter){.data = (float *)t.w, .grad = dw}, N, E, C);
         CHECK(same_bits(t.ids, r.ids, N * K));
         check_same_totals(*t.totals, totals, &c, FP32);
         check_like("logits", t.logits, r.logits, N * E, 1e-6);
@@ -358,8 +358,8 @@ static void check_card_experts(bool add, const size_t *loads, size_t E, size_t C
     }
     Experts e = {.rows = cpu_rows(ids, want.gates, N, K, E),
                  .scale = 1,
-                 .up = want.up,
-                 .down = want.down,
+                 .up = {.data = (float *)want.up, .grad = want.dup},
+                 .down = {.data = (float *)want.down, .grad = want.ddown},
                  .C = C,
                  .H = H,
                  .h = nans(R * 2 * H),
@@ -373,7 +373,7 @@ static void check_card_experts(bool add, const size_t *loads, size_t E, size_t C
     experts_backward_input(y, want.dout, &e);
     combine(want.dx, NULL, y, e.rows.of_slot, N, K, C);
     experts_backward_gates(want.dgates, &e, N * K);
-    experts_backward_weights(want.dup, want.ddown, want.dout, want.x, &e);
+    experts_backward_weights(want.dout, want.x, &e);
 
     CardExperts before = {0};
     for (size_t which = 0; which < (testing_wgmma() ? LENGTH(wgmma_methods) : LENGTH(mma_methods)); which++) {
@@ -438,7 +438,8 @@ TEST(cuda_head) {
         if (N) targets[N - 1] = (int)V - 1;
         const bool add = i % 2 == 0;
         if (!add) memset(dw, 0, V * C * sizeof *dw);
-        double want = head_loss(dx, dw, nans(HEAD_ROWS * V), nans(N), x, w, targets, 0.3f, true, N, V, C);
+        double want = head_loss(dx, nans(HEAD_ROWS * V), nans(N), x, (Parameter){.data = w, .grad = dw}, targets, 0.3f,
+                                true, N, V, C);
         double got = card_head(got_dx, got_dw, add, x, w, targets, 0.3f, N, V, C);
         CHECK(fabs(got - want) <= BF16 * (double)N);              // logits are about 1
         if (V > 1) check_like("dx", got_dx, dx, N * C, 4 * BF16); // logits, their gradient, and dx twice

@@ -236,7 +236,7 @@ TEST(cuda_evaluation_and_sampling) {
 TEST(cuda_step_that_is_not_finite) {
     Run *run = bare_run(CUDA_MODEL);
     set_steady_weights(run->device, 8, false, 1);
-    model_of(run)->w.embedding[66 * 64 + 20] = NAN;
+    model_of(run)->w.embedding.data[66 * 64 + 20] = NAN;
     save_model(run, "model");
     int *tokens = random_ints(500, 66);
     tokens[CUDA_TOKENS + 5] = 66;
