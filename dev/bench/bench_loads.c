@@ -37,10 +37,10 @@ int main(int argc, char **argv) {
         if (!sizes[i]) die("usage: bench_loads TOKENS DIM EXPERT_DIM EXPERTS TOP_K < loads");
     }
     size_t N = sizes[0], C = sizes[1], H = sizes[2], E = sizes[3], K = sizes[4], R = N * K;
-    Config config = {.dim = C, .expert_dim = H, .experts = E, .top_k = K};
+    Config config = with_neutral_values((Config){.dim = C, .expert_dim = H, .experts = E, .top_k = K});
     Layer l = {
-        .w = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
-        .dw = {.expert_up = noise(E * 2 * H * C), .expert_down = noise(E * C * H)},
+        .w = {.expert_up = {.data = noise(E * 2 * H * C), .grad = noise(E * 2 * H * C)},
+              .expert_down = {.data = noise(E * C * H), .grad = noise(E * C * H)}},
         .expert_h = noise(R * 2 * H),
         .rows = {.experts = E, .offsets = noise(E + 1), .token = noise(R), .gate = noise(R), .of_slot = noise(R)}};
     Model m = {.c = &config,

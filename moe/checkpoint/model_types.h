@@ -40,11 +40,11 @@ enum { OWN_TYPE = 0 };
 
 // clang-format off
 #define KEY(field, key) {offsetof(Config, field), key}
-#define TOP_K KEY(top_k, "num_experts_per_tok")
-#define MIXTRAL_KEYS KEY(experts, "num_local_experts"), TOP_K, KEY(expert_dim, "intermediate_size")
-#define QWEN_KEYS KEY(experts, "num_experts"), TOP_K, KEY(expert_dim, "moe_intermediate_size"), \
+#define TOP_K_KEY KEY(top_k, "num_experts_per_tok")
+#define MIXTRAL_KEYS KEY(experts, "num_local_experts"), TOP_K_KEY, KEY(expert_dim, "intermediate_size")
+#define QWEN_KEYS KEY(experts, "num_experts"), TOP_K_KEY, KEY(expert_dim, "moe_intermediate_size"), \
                   KEY(renormalize, "norm_topk_prob"), KEY(dense_layers, "mlp_only_layers")
-#define DEEPSEEK_KEYS KEY(experts, "n_routed_experts"), TOP_K, KEY(expert_dim, "moe_intermediate_size"), \
+#define DEEPSEEK_KEYS KEY(experts, "n_routed_experts"), TOP_K_KEY, KEY(expert_dim, "moe_intermediate_size"), \
                       KEY(shared_experts, "n_shared_experts")
 #define GROUP_KEYS KEY(routed_scale, "routed_scaling_factor"), KEY(expert_groups, "n_group"), KEY(top_groups, "topk_group")
 #define LATENT_KEYS KEY(kv_rank, "kv_lora_rank"), KEY(q_rank, "q_lora_rank"), KEY(head_dim, "qk_nope_head_dim"), \
@@ -65,10 +65,11 @@ enum { OWN_TYPE = 0 };
 static const ModelType model_types[] = {
     {.name = "train_moe", .architecture = "TrainMoeForCausalLM", .family = "qwen3_moe",
      .assumed = {.rope_theta = 1e4, .norm_eps = 1e-6},
-     .keys = {KEY(family, FAMILY_KEY), TOP_K},
+     .keys = {KEY(family, FAMILY_KEY), TOP_K_KEY},
      .constants = {{"auto_map", "{\"AutoConfig\": \"modeling_train_moe.TrainMoeConfig\", "
                                 "\"AutoModelForCausalLM\": \"modeling_train_moe.TrainMoeForCausalLM\"}"}},
-     .renames = {{"_proj.bias", "_bias"}}},
+     .renames = {{"_proj.bias", "_bias"}},
+     .stacked = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}},
 
     {.name = "qwen3_moe", .architecture = "Qwen3MoeForCausalLM", .family = "qwen3_moe",
      .assumed = {.qk_norm = QK_NORM_HEAD, .rope_theta = 1e4, .norm_eps = 1e-6, .kv_heads = 4},
@@ -90,7 +91,7 @@ static const ModelType model_types[] = {
 
     {.name = "olmoe", .architecture = "OlmoeForCausalLM", .family = "olmoe",
      .assumed = {.qk_norm = QK_NORM_WHOLE, .rope_theta = 1e4, .norm_eps = 1e-5},
-     .keys = {KEY(experts, "num_experts"), TOP_K, KEY(expert_dim, "intermediate_size"),
+     .keys = {KEY(experts, "num_experts"), TOP_K_KEY, KEY(expert_dim, "intermediate_size"),
               KEY(renormalize, "norm_topk_prob")}, .states_aux_loss = true,
      .heads_make_dim = true},
 

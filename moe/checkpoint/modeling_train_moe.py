@@ -192,11 +192,28 @@ class Router(nn.Module):
         return ids, (gates * c.routed_scale).to(x.dtype)
 
 
+class Experts(nn.Module):
+    """A layer's experts are SwiGLU MLPs whose matrices are stacked, as in transformers 5 and as PEFT expects."""
+
+    def __init__(self, c: Any) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.zeros(c.experts, 2 * c.expert_dim, c.hidden_size))
+        self.down_proj = nn.Parameter(torch.zeros(c.experts, c.hidden_size, c.expert_dim))
+
+    def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for e, (up, down) in enumerate(zip(self.gate_up_proj, self.down_proj)):
+            token, slot = torch.where(ids == e)
+            h1, h3 = (x[token] @ up.T).chunk(2, -1)
+            out = out.index_add(0, token, gates[token, slot, None] * (functional.silu(h1) * h3) @ down.T)
+        return out
+
+
 class MixtureOfExperts(nn.Module):
     def __init__(self, c: Any) -> None:
         super().__init__()
         self.gate = Router(c)
-        self.experts = nn.ModuleList(SwiGLU(c.hidden_size, c.expert_dim) for _ in range(c.experts))
+        self.experts = Experts(c)
         shared_width = c.shared_dim or c.shared_experts * c.expert_dim
         self.shared_experts = SwiGLU(c.hidden_size, shared_width) if shared_width else None
         self.shared_expert_gate = linear(c.hidden_size, 1) if c.shared_gate else None
@@ -206,10 +223,7 @@ class MixtureOfExperts(nn.Module):
         out = torch.zeros_like(tokens) if self.shared_experts is None else self.shared_experts(tokens)
         if self.shared_expert_gate is not None:
             out = out * self.shared_expert_gate(tokens).sigmoid()
-        ids, gates = self.gate(tokens)
-        for e, expert in enumerate(self.experts):
-            token, slot = torch.where(ids == e)
-            out = out.index_add(0, token, gates[token, slot, None] * expert(tokens[token]))
+        out = out + self.experts(tokens, *self.gate(tokens))
         return out.view_as(x)
 
 
