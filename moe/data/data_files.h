@@ -39,7 +39,7 @@ static inline bool needs_moe_data(const DataFile *f) { return has_records(f) && 
 static inline bool needs_program(const DataFile *f) { return f->compression || needs_moe_data(f); }
 
 // The reasons for which a path in a folder is left out.
-typedef enum { HIDDEN, EMPTY, OF_A_RUN, OF_A_TOKENIZER, BINARY, METADATA, ODD, NUM_SKIP_REASONS } SkipReason;
+typedef enum { DOT_FILE, EMPTY, OF_A_RUN, OF_A_TOKENIZER, BINARY, METADATA, ODD, NUM_SKIP_REASONS } SkipReason;
 
 typedef struct {
     size_t count, bytes;

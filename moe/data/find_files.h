@@ -109,7 +109,7 @@ static inline void walk_entry(Walk *walk, const char *path, const Ancestor *fold
                           (S_ISDIR(info.st_mode) && is_run_folder(walk->files, path));
     walk->matches += wanted;
     if (*name == '.' || of_a_run) {
-        if (wanted) count_skipped(walk->files, of_a_run ? OF_A_RUN : HIDDEN, path, 0);
+        if (wanted) count_skipped(walk->files, of_a_run ? OF_A_RUN : DOT_FILE, path, 0);
     } else if (S_ISDIR(info.st_mode)) {
         walk_folder(walk, path, &info, folder);
     } else if (wanted) {
