@@ -12,6 +12,7 @@ static const Config layer_shape = {.layers = 1,
                                    .dim = DIM,
                                    .experts = EXPERTS,
                                    .top_k = TOP_K,
+                                   .residual_scale = 1,
                                    .expert_dim = HIDDEN,
                                    .routed_scale = 1,
                                    .renormalize = true};

@@ -44,6 +44,7 @@ def random_adapter(base, config):
     """Has PEFT make an adapter in which B is not zero, so that every term matters, and save it as theirs/."""
     torch.manual_seed(1)
     config.inference_mode = False
+    config.base_model_name_or_path = None
     model = peft.get_peft_model(load(base), config)
     for weight in model.parameters():
         if weight.requires_grad:
@@ -73,7 +74,8 @@ def check_gradients(model, out):
 
 @pytest.mark.parametrize("name", FIXTURES)
 def test_adapters_go_both_ways_with_equal_gradients(name):
-    base = ROOT / "dev/fixtures" / name
+    base = Path("base/latest")  # a copy, which has its class if transformers lacks one
+    run(f"{TRAINER} {ONE_STEP} --init {ROOT}/dev/fixtures/{name} --steps 0 --out base")
     model = random_adapter(base, our_config(base))
     assert (
         load_file("theirs/adapter_model.safetensors").keys()
