@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -46,6 +47,7 @@ SHAPES = {
 }
 TOY = flags("--layers 1 --dim 16 --heads 2 --kv-heads 1 --head-dim 8 --vocab 257 --seq-len 8 --expert-dim 8")
 SHARD_TOKENS = 100_000_000
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
 
 @dataclass
@@ -249,6 +251,92 @@ def against_pytorch(b: Bench) -> None:
     b.tables.append(table(["Shape", "Our ms a step", "PyTorch's over ours", "Our MB", "PyTorch's least"], details))
 
 
+def from_hub(name: str) -> str:
+    """Returns the folder of a small model, which has the same files as scripts/data.sh gets."""
+    hub = importlib.import_module("huggingface_hub")
+    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    return os.path.commonpath([str(hub.hf_hub_download(name, file)) for file in files])
+
+
+def race_tuning_peer(b: Bench, words: list[str], our_turn: Callable[[str], Run]) -> Race:
+    """Takes turns with tuning_peer.py. `our_turn` is given the text that the peer has made."""
+    result = Race()
+    with started([sys.executable, str(Path(__file__).with_name("tuning_peer.py")), *words]) as peer:
+        assert peer.process.stdin and peer.process.stdout
+        for _ in range(b.rounds):
+            print(file=peer.process.stdin, flush=True)
+            line = next((line for line in peer.process.stdout if line.startswith("{")), None)
+            if not line:
+                break
+            result.ms.append(json.loads(line)["ms"])
+            result.ours.append(our_turn(json.loads(line)["text"]))
+    result.megabytes = peer.megabytes
+    return result
+
+
+def timed(b: Bench, flags: list[str]) -> tuple[Run, str]:
+    """Returns the time and memory of a whole command, and what it printed."""
+    start = time.perf_counter()
+    with started([str(b.programs / "train_moe"), "--device=cpu", "--peak-tflops=1", *flags]) as child:
+        printed = "".join(child.process.stdout or [])
+    return Run(1e3 * (time.perf_counter() - start), child.megabytes, 0, 0, 0), printed
+
+
+def report_race(b: Bench, measure: str, target: str, races: dict[str, Race]) -> None:
+    best = races[fastest(races)]
+    modes = "; ".join(f"{mode} {each.lead:.2f} in {each.megabytes:,.0f} MB" for mode, each in races.items())
+    b.report(
+        measure, target, f"{ratio(best.ms, times(best.ours))}; ours takes {median(times(best.ours)):,.0f} ms; {modes}"
+    )
+
+
+def lora_against_peft(b: Bench) -> None:
+    model = str(FIXTURES / "granitemoe") if b.toy else from_hub("ibm-granite/granite-3.1-1b-a400m-instruct")
+    tokens = 8 if b.toy else 512
+    data = shards(b, json.loads(Path(model, "config.json").read_text())["vocab_size"], 10**6)
+
+    def our_turn(_: str) -> Run:
+        out = Path(tempfile.mkdtemp(dir=b.folder))
+        flags = f"--lora=16 --seq-len={tokens} --batch=1 --steps=2 --eval-every=0 --sample-tokens=0 --no-save".split()
+        run = timed(b, [*flags, f"--init={model}", f"--data={data}", f"--out={out}"])[0]
+        run.ms = json.loads((out / "log.jsonl").read_text().splitlines()[-1])["ms"]
+        return run
+
+    races = {
+        mode: race_tuning_peer(b, ["lora", model, str(tokens), mode], our_turn) for mode in ("grouped_mm", "eager")
+    }
+    report_race(b, "Granite with LoRA, tokens/s over PEFT's", "2", races)
+    b.report("its peak memory, in MB", "5,000", f"{max(run.megabytes for run in races['eager'].ours):,.0f}")
+
+
+def sampling_against_generate(b: Bench) -> None:
+    """Our time is that of a command that samples, less that of one that does not."""
+    model = str(FIXTURES / "format-1/step-000004") if b.toy else from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    prompt_tokens, tokens = (3, 3) if b.toy else (500, 200)
+    tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(f"{model}/tokenizer.json")
+    prompt = b.folder / "prompt.txt"
+    prompt.write_text(
+        tokenizer.decode(tokenizer.encode((FIXTURES.parent / "tests/text.txt").read_text()).ids[:prompt_tokens])
+    )
+    flags = [f"--init={model}", "--steps=0", "--temperature=0", f"--prompt={prompt.read_text()}"]
+
+    def our_turn(theirs: str, exact: bool) -> Run:
+        run, printed = timed(b, [*flags, f"--sample-tokens={tokens}"])
+        if exact and not b.toy and theirs not in printed:
+            raise ChildProcessError(f"Our sample is not that of transformers in fp32:\n{theirs}\n{printed}")
+        run.ms = max(run.ms - timed(b, [*flags, "--sample-tokens=0"])[0].ms, 1)
+        return run
+
+    races = {
+        dtype: race_tuning_peer(
+            b, ["generate", model, str(tokens), dtype, str(prompt)], partial(our_turn, exact=dtype == "float32")
+        )
+        for dtype in ("float32", "bfloat16")
+    }
+    report_race(b, "SmolLM2, 200 tokens after 500, speed over `generate`", "1.5", races)
+    b.report("its peak memory, in MB", "less", f"{max(run.megabytes for run in races['float32'].ours):,.0f}")
+
+
 def between_shapes(b: Bench) -> None:
     dense, coarse, fine = (b.sized(SHAPES[name]) for name in ("dense", "coarse", "fine"))
     d, c, f = in_turn(b, Entry(dense), Entry(coarse), Entry(fine), rounds=2 * b.rounds - 1)
@@ -405,7 +493,7 @@ def plot_experts(b: Bench, path: Path) -> None:
 
 
 def main() -> None:
-    parts = ["pytorch", "shapes", "loads", "growth", "busy", "plot"]
+    parts = ["pytorch", "shapes", "loads", "growth", "busy", "plot", "lora", "sampling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of train_moe and bench_loads")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -424,7 +512,8 @@ def main() -> None:
     if min(a.top_k, a.rounds) < 1 or (a.loads and "loads" not in a.only):
         parser.error("--top-k and --rounds are at least 1, and --loads needs `loads` among --only")
     files = read_load_pairs(a.loads, a.top_k) if a.loads else []
-    needed = ["torch", "transformers"] * bool({"pytorch", "plot"} & set(a.only)) + ["matplotlib"] * ("plot" in a.only)
+    needed = ["torch", "transformers"] * bool({"pytorch", "plot", "lora", "sampling"} & set(a.only))
+    needed += ["matplotlib"] * ("plot" in a.only) + ["peft"] * ("lora" in a.only)
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         sys.exit(f"Run `pip install {' '.join(missing)}`, or give BENCH_FLAGS='--only shapes loads growth busy'.")
     if "plot" in a.only and (not a.plot.parent.is_dir() or a.plot.suffix not in (".png", ".svg", ".pdf")):
@@ -434,7 +523,7 @@ def main() -> None:
         b = Bench(a.programs.resolve(), Path(folder), a.rounds, a.toy)
         work: list[Callable[[Bench], None]] = [against_pytorch, between_shapes]
         work += [lambda b: under_loads(b, files, a.top_k), ten_times, on_a_busy_machine]
-        work += [lambda b: plot_experts(b, a.plot)]
+        work += [lambda b: plot_experts(b, a.plot), lora_against_peft, sampling_against_generate]
         try:
             ours(b, Entry(b.sized(SHAPES["tiny"])))
             for name, part in zip(parts, work, strict=True):

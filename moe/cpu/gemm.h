@@ -225,20 +225,31 @@ static void pack_bf16_micro_panels(float *out, const uint16_t *at, Submatrix s) 
     }
 }
 
-// Sixteen rows at a time are widened into L1, and transposed from there.
+// Two adjacent bf16 are transposed as if they were one float, which halves that work, into every other row of the
+// micro-panel. Each of those rows is then split in two.
 static void pack_bf16_micro_panels_transposed(float *out, const uint16_t *at, Submatrix s) {
-    _Alignas(64) float widened[16][KC];
-    for (size_t j = 0; j < s.rows; j += LENGTH(widened)) {
-        const size_t rows = min_size(LENGTH(widened), s.rows - j);
-        for (size_t i = 0; i < rows; i++) {
-            const uint16_t *x = at + (s.row + j + i) * s.stride + s.col;
-            const uint16_t *later = x + min_size(16, s.rows - 1 - j - i) * s.stride;
-            for (size_t p = 0; p < s.cols; p += 2 * CACHE_LINE_FLOATS) __builtin_prefetch(later + p);
-            widen_bf16(widened[i], x, s.cols);
+    const size_t pairs = s.stride % 2 || s.col % 2 ? 0 : s.cols / 2;
+    for (size_t j = 0; j < s.rows; j += NR, out += NR * PACKED_STRIDE) {
+        const size_t rows = min_size(NR, s.rows - j);
+        const uint16_t *x = at + (s.row + j) * s.stride + s.col;
+        for (size_t i = 0; pairs && i < rows; i += 16) { // a few rows at a time, while later ones are prefetched
+            for (size_t later = i + 16; later < min_size(i + 32, s.rows - j); later++)
+                for (size_t p = 0; p < s.cols; p += 2 * CACHE_LINE_FLOATS)
+                    __builtin_prefetch(x + later * s.stride + p, 0, 2);
+            transpose(out + i, 2 * NR, (const float *)(x + i * s.stride), s.stride / 2, min_size(16, rows - i), pairs);
         }
-        for (size_t i = 0; i < rows; i += min_size(rows, NR))
-            transpose(out + (j + i) / NR * NR * PACKED_STRIDE + (j + i) % NR, NR, widened[i], KC,
-                      min_size(rows - i, NR), s.cols);
+        for (float *first = out; first < out + 2 * pairs * NR; first += 2 * NR) {
+            uint32_t both[NR], second[NR];
+            memcpy(both, first, sizeof both);
+            for (size_t i = 0; i < NR; i++) {
+                second[i] = both[i] & 0xFFFF0000;
+                both[i] <<= 16;
+            }
+            memcpy(first, both, sizeof both);
+            memcpy(first + NR, second, sizeof second);
+        }
+        for (size_t p = 2 * pairs; p < s.cols; p++)
+            for (size_t i = 0; i < rows; i++) out[p * NR + i] = bf16_to_float(x[i * s.stride + p]);
     }
 }
 

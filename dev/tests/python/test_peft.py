@@ -1,6 +1,7 @@
 """Our LoRA against PEFT's, on the tiny models of dev/fixtures. Needs `make all MPI=1`, transformers and peft."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import MPIRUN, ROOT, TRAINER, log_records, run
+from support import MPIRUN, PROGRAMS, ROOT, TRAINER, log_records, run
 from transformers import AutoModelForCausalLM
 
 FIXTURES = sorted(path.parent.name for path in (ROOT / "dev/fixtures").glob("*/expected.json"))
@@ -118,3 +119,10 @@ def test_an_adapter_of_the_usual_kind_loads():
 
     random_adapter(base, peft.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True))
     assert "use_dora" in run(f"{TRAINER} {ONE_STEP} --init theirs", status=1).stderr
+
+
+def test_bench_races_peft_and_generate():
+    """This runs at toy sizes, and measures nothing."""
+    flags = f"--programs {PROGRAMS} --toy --rounds 1 --only lora sampling"
+    rows = run(f"{sys.executable} {ROOT}/dev/bench/bench.py {flags}").stdout
+    assert all(f"{mode} " in rows for mode in ("grouped_mm", "eager", "float32", "bfloat16"))

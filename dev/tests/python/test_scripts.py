@@ -16,7 +16,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from support import ROOT, SIMULATOR, TEXT, TOKENIZER, TRAINER, log_records, run, write_executable
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -108,7 +107,7 @@ def test_slurm_job_requeues():
 
 @pytest.fixture(scope="module")
 def smollm2():
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    return bench.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]

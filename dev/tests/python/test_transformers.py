@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from bench import from_hub
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
 from support import MPIRUN, PROGRAMS, ROOT, TEXT, TRAINER, families, log_records, run
@@ -435,7 +435,7 @@ def copy_first_layers(source, folder, layers):
 
 def test_granite_gives_their_loss_and_greedy_text():
     """This takes its first two layers. GRANITE_LAYERS=24 takes them all, and 6 GB of memory."""
-    source = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct")
+    source = from_hub("ibm-granite/granite-3.1-1b-a400m-instruct")
     copy_first_layers(source, "granite", int(os.environ.get("GRANITE_LAYERS", "2")))
     prompt = "The capital of France is"
     flags = f"--val-data text --seq-len 64 --eval-tokens 64 --prompt '{prompt}' --temperature 0 --sample-tokens 12"
