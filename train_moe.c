@@ -839,8 +839,6 @@ enum { NORM_CHUNK = 1 << 14 }; // the elements of a gradient that make one parti
 //   kp[h], v[h] = norm(latent) @ kv_up.T     for each head h, of widths head_dim and v_dim
 //   k[h] = kp[h], kr
 
-#define LATENT_EPS 1e-6f // of both norms, as in transformers
-
 // latent = x @ down.T, and out = norm(the first `rank` channels of that) @ up.T. If the rank is 0, out = x @ up.T.
 typedef struct {
     Parameter down, gains, up; // (width, C), (rank), (O, rank)
@@ -902,13 +900,6 @@ static void low_rank_backward(float *dx, const float *add, ModelScratch *s, cons
     linear_backward(dx, add, s->dlatent, x, p.down, N, p.width, C);
 }
 
-// DeepSeek's matrices give each of RoPE's pairs as neighbours, while `rotate` wants the pairs' first channels and then
-// their second. This returns where its channel i comes from.
-static size_t rotary_source(size_t i, const Config *c) {
-    size_t half = c->rope_dim / 2;
-    return c->rope_interleaved ? 2 * (i % half) + i / half : i;
-}
-
 // Writes l->qkv.
 static void latent_forward(Model *m, Layer *l, size_t N) {
     const Config *c = m->c;
@@ -921,14 +912,14 @@ static void latent_forward(Model *m, Layer *l, size_t N) {
             const float *from = m->s.latent_q + (n * c->heads + h) * (P + R);
             float *q = head_at(q_in(l->qkv, c), n, h);
             memcpy(q, from, P * sizeof *q);
-            for (size_t i = 0; i < R; i++) q[P + i] = from[P + rotary_source(i, c)];
+            for (size_t i = 0; i < R; i++) q[P + i] = from[P + rotary_source(i, R, c->rope_interleaved)];
         }
         const float *kr = l->kv_latent + n * (c->kv_rank + R) + c->kv_rank;
         for (size_t h = 0; h < c->kv_heads; h++) {
             const float *from = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
             float *k = head_at(k_in(l->qkv, c), n, h);
             memcpy(k, from, P * sizeof *k);
-            for (size_t i = 0; i < R; i++) k[P + i] = kr[rotary_source(i, c)];
+            for (size_t i = 0; i < R; i++) k[P + i] = kr[rotary_source(i, R, c->rope_interleaved)];
             memcpy(head_at(v_in(l->qkv, c), n, h), from + P, Dv * sizeof *from);
         }
     }
@@ -944,14 +935,14 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
             const float *dq = head_at(q_in(m->s.dqkv, c), n, h);
             float *to = m->s.latent_q + (n * c->heads + h) * (P + R);
             memcpy(to, dq, P * sizeof *to);
-            for (size_t i = 0; i < R; i++) to[P + rotary_source(i, c)] = dq[P + i];
+            for (size_t i = 0; i < R; i++) to[P + rotary_source(i, R, c->rope_interleaved)] = dq[P + i];
         }
         float *dkr = memset(m->s.dlatent + n * (c->kv_rank + R) + c->kv_rank, 0, R * sizeof *dkr);
         for (size_t h = 0; h < c->kv_heads; h++) {
             const float *dk = head_at(k_in(m->s.dqkv, c), n, h);
             float *to = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
             memcpy(to, dk, P * sizeof *to);
-            for (size_t i = 0; i < R; i++) dkr[rotary_source(i, c)] += dk[P + i];
+            for (size_t i = 0; i < R; i++) dkr[rotary_source(i, R, c->rope_interleaved)] += dk[P + i];
             memcpy(to + P, head_at(v_in(m->s.dqkv, c), n, h), Dv * sizeof *to);
         }
     }

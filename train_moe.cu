@@ -5,8 +5,8 @@
 // Sizes
 //   B   sequences in a micro-batch     D    the size of an attention head          E   routed experts in a layer
 //   T   tokens in a sequence           Q    the width of q, heads * D              K   experts chosen for each token
-//   N   B * T tokens                   KV   the width of k or v, kv_heads * D      H   an expert's hidden width
-//   C   channels, the model's width    W    the width of q, k and v, Q + 2 KV      R   rows, N * K on a single rank
+//   N   B * T tokens                   KV   the width of k, kv_heads * D           H   an expert's hidden width
+//   C   channels, the model's width    W    the width of q, k and v together       R   rows, N * K on a single rank
 //   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks a token goes to
 //
 // Words, besides train_moe.c's gate, slot, row, rank and GEMM
@@ -22,6 +22,8 @@
 //
 // Unlike on the CPU, a weight's gradient is never cleared. A step's first micro-batch overwrites it, and the later ones
 // pass add = true.
+//
+// A section whose title starts with "Variant" is not run by the default model, and can be skipped.
 
 // clang-format off
 #include "moe/base/base.h"               // the C library, min_size, ceil_div and round_up
@@ -128,18 +130,18 @@ static void embedding_backward(float *dw, bool add, float *rests, int *scratch, 
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Linear: out = x @ w.T
+// Linear: out = scale * x @ w.T, where cuBLAS applies the scale at no cost
 //   out (N, O)    x (N, C)    w (O, C)
 
-static void linear_forward(bf16 *out, const bf16 *x, const bf16 *w, size_t N, size_t O, size_t C) {
-    matmul(A_BT, out, false, x, w, N, O, C);
+static void linear_forward(bf16 *out, const bf16 *x, const bf16 *w, size_t N, size_t O, size_t C, float scale = 1) {
+    matmul(A_BT, out, false, x, w, N, O, C, scale);
 }
 
-// dx = dout @ w, and dw = dout.T @ x.
-static void linear_backward(bf16 *dx, float *dw, bool add, const bf16 *dout, const bf16 *x, const bf16 *w, size_t N,
-                            size_t O, size_t C) {
-    matmul(A_B, dx, false, dout, w, N, C, O);
-    matmul(AT_B, dw, add, dout, x, O, C, N);
+// dx = scale * dout @ w, and dw = scale * dout.T @ x.
+static void linear_backward(bf16 *dx, bool add_dx, float *dw, bool add, const bf16 *dout, const bf16 *x, const bf16 *w,
+                            size_t N, size_t O, size_t C, float scale = 1) {
+    matmul(A_B, dx, add_dx, dout, w, N, C, O, scale);
+    matmul(AT_B, dw, add, dout, x, O, C, N, scale);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -246,7 +248,8 @@ static void rmsnorm_backward(bf16 *dx, float *dw, bool add, float *chunk_dw, Laz
 
 // ---------------------------------------------------------------------------------------------------------------------
 // QK-norm and RoPE. If there are gains w, q and k first go through RMSNorm, either a head at a time or whole. Then, in
-// each head, the pair of channels i and i + D / 2 is rotated. v is not copied: attention reads it from qkv.
+// each head, the pair of channels i and i + D / 2 is rotated. v is not copied: attention reads it from qkv. Some
+// models turn only the start or the end of each head, which then takes the place of D here.
 //   qkv (N, W)    out (N, Q + KV), or qkv itself if there are no gains    rope_table (T, D) cosines, then sines
 //
 // A thread takes eight pairs. A head's threads are adjacent lanes, so they sum over the head by shuffles. A norm over
@@ -256,31 +259,56 @@ struct RopePairs {
     Vec8 a, b; // eight channels from the first half of a head, and their partners in the second half
 };
 
-// The arguments that these kernels share. A token's q and k are cut into parts of eight pairs, one for each thread.
-template <int D> struct Heads {
-    int Q, KV, T, out_pitch;
+// Where one thread's pairs are, among a token's channels of q and k. Channels that RoPE leaves alone are paired too.
+struct RopePart {
+    int a, b;   // the first channel of each eight
+    int angle;  // the column of their cosines in the table, or -1 if they are not turned
+    bool taken; // the thread has work to do
+};
+
+// The arguments that these kernels share.
+template <int D> struct Rope {
+    // The lanes of a head. Shuffles need a power of two, so where D is none, the last lanes are idle.
+    static constexpr int LANES = D <= 32 ? 2 : D <= 64 ? 4 : D <= 128 ? 8 : 16;
+    int Q, KV, T, pitch, out_pitch;
+    int start, width; // of the channels that are turned, within a head
     QkNorm norm;
     float eps;
     const float *w, *rope_table;
     RowTerms *whole_terms; // (N, 2) for q, and for k
 
     // clang-format off
-    __host__ __device__ int threads_per_token() const { return (Q + KV) / 16; }
-    __device__ size_t pitch() const { return Q + 2 * KV; }
-    DEVICE int channel(int part) { return part * 16 / D * D + part * 8 % (D / 2); }
-    template <class T> DEVICE RopePairs get(const T *at) { return {load(at), load(at + D / 2)}; }
-    __device__ RopePairs gains(int c) const { return get(w + (norm == QK_NORM_WHOLE ? c : (c < Q ? 0 : D) + c % D)); }
-    DEVICE float head_dot(RopePairs x, RopePairs y) { return lanes_sum<D / 16>(dot(x.a, y.a) + dot(x.b, y.b)); }
+    __host__ __device__ int threads_per_token() const { return (Q + KV) / D * LANES; }
+    template <class T> DEVICE RopePairs get(const T *row, RopePart p) { return {load(row + p.a), load(row + p.b)}; }
+    DEVICE float head_dot(RopePairs x, RopePairs y) { return lanes_sum<LANES>(dot(x.a, y.a) + dot(x.b, y.b)); }
     // clang-format on
 
-    template <class T> DEVICE void put(T *at, RopePairs u) {
-        store(at, u.a);
-        store(at + D / 2, u.b);
+    template <class T> DEVICE void put(T *row, RopePart p, RopePairs u) {
+        store(row + p.a, u.a);
+        store(row + p.b, u.b);
+    }
+
+    // Returns the part of a token's thread. In each head, the pairs that are turned come first.
+    __device__ RopePart part(int thread) const {
+        const int head = thread / LANES * D;
+        const int pair = thread % LANES * 8;
+        if (pair < width / 2)
+            return {.a = head + start + pair, .b = head + start + width / 2 + pair, .angle = pair, .taken = true};
+        const int a = head + (start ? 0 : width) + pair - width / 2;
+        return {.a = a, .b = a + (D - width) / 2, .angle = -1, .taken = norm && pair < D / 2};
+    }
+
+    __device__ RopePairs gains(RopePart p) const {
+        const int head = p.a / D * D;
+        return get(norm == QK_NORM_WHOLE ? w : w + (head < Q ? 0 : D) - head, p);
     }
 
     // `direction` is 1, or -1 to rotate back, which is also a rotation's backward pass.
-    __device__ RopePairs rotate(RopePairs x, size_t n, int c, float direction) const {
-        auto [cosine, sine] = get(rope_table + (size_t)((int)n % T) * D + c % D);
+    __device__ RopePairs rotate(RopePairs x, size_t n, RopePart p, float direction) const {
+        if (p.angle < 0) return x;
+        const float *angles = rope_table + (size_t)((int)n % T) * width + p.angle;
+        const Vec8 cosine = load(angles);
+        const Vec8 sine = load(angles + width / 2);
         return {x.a * cosine - x.b * sine * direction, x.b * cosine + x.a * sine * direction};
     }
 };
@@ -288,11 +316,14 @@ template <int D> struct Heads {
 static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + k_width(c) : qkv_width(c); }
 
 template <int D>
-static Heads<D> heads_of(RowTerms *whole_terms, const float *w, const float *rope_table, size_t T, const Config *c) {
+static Rope<D> rope_of(RowTerms *whole_terms, const float *w, const float *rope_table, size_t T, const Config *c) {
     return {.Q = (int)q_width(c),
             .KV = (int)k_width(c),
             .T = (int)T,
+            .pitch = (int)qkv_width(c),
             .out_pitch = (int)rotated_width(c),
+            .start = (int)rotary_start(c),
+            .width = (int)rotary_width(c),
             .norm = c->qk_norm,
             .eps = (float)c->norm_eps,
             .w = w,
@@ -301,51 +332,53 @@ static Heads<D> heads_of(RowTerms *whole_terms, const float *w, const float *rop
 }
 
 // One warp takes each token's q, and another its k. In the forward pass dout is null, and only r is found.
-template <int D> static __global__ void whole_terms_kernel(const bf16 *dout, const bf16 *qkv, Heads<D> h, size_t N) {
+template <int D> static __global__ void whole_terms_kernel(const bf16 *dout, const bf16 *qkv, Rope<D> h, size_t N) {
     const size_t n = grid_warp() / 2;
     const bool is_k = grid_warp() % 2;
     if (n >= N) return;
+    const int q_threads = h.Q / D * h.LANES;
     float squares = 0, along = 0;
-    for (int part = (is_k ? h.Q / 16 : 0) + lane(); part < (is_k ? h.threads_per_token() : h.Q / 16); part += WARP) {
-        const int c = h.channel(part);
-        const RopePairs x = h.get(qkv + n * h.pitch() + c);
+    for (int i = (is_k ? q_threads : 0) + lane(); i < (is_k ? h.threads_per_token() : q_threads); i += WARP) {
+        const RopePart p = h.part(i);
+        if (!p.taken) continue;
+        const RopePairs x = h.get(qkv + n * h.pitch, p);
         squares += dot(x.a, x.a) + dot(x.b, x.b);
         if (!dout) continue;
-        const RopePairs d = h.rotate(h.get(dout + n * h.pitch() + c), n, c, -1);
-        const RopePairs gain = h.gains(c);
+        const RopePairs d = h.rotate(h.get(dout + n * h.pitch, p), n, p, -1);
+        const RopePairs gain = h.gains(p);
         along += dot(d.a * gain.a, x.a) + dot(d.b * gain.b, x.b);
     }
     h.whole_terms[grid_warp()] = row_terms(lanes_sum(squares), lanes_sum(along), is_k ? h.KV : h.Q, h.eps);
 }
 
-template <int D> static void find_whole_terms(const bf16 *dout, const bf16 *qkv, Heads<D> h, size_t N) {
+template <int D> static void find_whole_terms(const bf16 *dout, const bf16 *qkv, Rope<D> h, size_t N) {
     if (h.norm == QK_NORM_WHOLE) launch(whole_terms_kernel<D>, ceil_div(2 * N, WARPS), BLOCK, dout, qkv, h, N);
 }
 
-// Threads past the last token do not return at once, since a shuffle needs its whole warp.
-template <int D> static __global__ void rope_forward_kernel(bf16 *out, const bf16 *qkv, Heads<D> h, size_t N) {
+// Threads without work do not return at once, since a shuffle needs its whole warp.
+template <int D> static __global__ void rope_forward_kernel(bf16 *out, const bf16 *qkv, Rope<D> h, size_t N) {
     const size_t n = grid_thread() / h.threads_per_token();
-    const int c = h.channel(grid_thread() % h.threads_per_token());
-    const bf16 *at = qkv + n * h.pitch() + c;
-    const uint4 first = load_if(n < N, at);
-    const uint4 second = load_if(n < N, at + D / 2);
+    const RopePart p = h.part(grid_thread() % h.threads_per_token());
+    const bool has_work = p.taken && n < N;
+    const uint4 first = load_if(has_work, qkv + n * h.pitch + p.a);
+    const uint4 second = load_if(has_work, qkv + n * h.pitch + p.b);
     RopePairs x = {widen(first), widen(second)};
     const float head_squares = h.head_dot(x, x);
-    if (n >= N) return;
+    if (!has_work) return;
     if (h.norm) {
         const float r =
-            h.norm == QK_NORM_WHOLE ? h.whole_terms[2 * n + (c >= h.Q)].r : rms_scale(head_squares, D, h.eps);
-        const RopePairs gain = h.gains(c);
+            h.norm == QK_NORM_WHOLE ? h.whole_terms[2 * n + (p.a >= h.Q)].r : rms_scale(head_squares, D, h.eps);
+        const RopePairs gain = h.gains(p);
         x = {gain.a * (x.a * r), gain.b * (x.b * r)};
     }
-    h.put(out + n * h.out_pitch + c, h.rotate(x, n, c, 1));
+    h.put(out + n * h.out_pitch, p, h.rotate(x, n, p, 1));
 }
 
 // Scratch: whole_terms (N, 2).
 static void rope_forward(bf16 *out, RowTerms *whole_terms, const bf16 *qkv, const float *w, const float *rope_table,
                          size_t N, size_t T, const Config *c) {
-    with_head_dim(c->head_dim, [&](auto D) {
-        const auto h = heads_of<D.value>(whole_terms, w, rope_table, T, c);
+    with_head_dim(qk_head_dim(c), [&](auto D) {
+        const auto h = rope_of<D.value>(whole_terms, w, rope_table, T, c);
         find_whole_terms(nullptr, qkv, h, N);
         launch(rope_forward_kernel<D.value>, ceil_div(N * h.threads_per_token(), BLOCK), BLOCK, out, qkv, h, N);
     });
@@ -355,38 +388,40 @@ static void rope_forward(bf16 *out, RowTerms *whole_terms, const bf16 *qkv, cons
 // one. chunk_dw has every chunk's row for q, and then every chunk's row for k.
 template <int D>
 static __global__ __launch_bounds__(BLOCK, 2) void rope_backward_kernel(bf16 *dout, float *chunk_dw, const bf16 *qkv,
-                                                                        Heads<D> h, size_t N) {
-    const size_t chunk = grid_thread() / h.threads_per_token();
-    const size_t chunks = (N + CHUNK - 1) / CHUNK;
-    const size_t first = chunk * CHUNK;
-    const size_t end = min(first + CHUNK, N);
-    const int c = h.channel(grid_thread() % h.threads_per_token());
+                                                                        Rope<D> h, int N) {
+    const int chunk = grid_thread() / h.threads_per_token();
+    const RopePart p = h.part(grid_thread() % h.threads_per_token());
+    const int first = chunk * CHUNK;
+    const int end = p.taken ? min(first + CHUNK, N) : 0;
     uint4 next[4]; // the two halves of dout, and then of qkv
-    auto fetch = [&](size_t n) {
+    auto fetch = [&](int n) {
         UNROLLED for (int half = 0; half < 2; half++) {
-            next[half] = load_if(n < end, dout + n * h.pitch() + c + half * D / 2);
-            next[2 + half] = load_if(n < end && h.norm, qkv + n * h.pitch() + c + half * D / 2);
+            const size_t at = (size_t)n * h.pitch + (half ? p.b : p.a);
+            next[half] = load_if(n < end, dout + at);
+            next[2 + half] = load_if(n < end && h.norm, qkv + at);
         }
     };
     RopePairs dw = {0, 0};
-    const RopePairs gain = h.norm ? h.gains(c) : RopePairs{0, 0};
+    const RopePairs gain = h.norm && p.taken ? h.gains(p) : RopePairs{0, 0};
     fetch(first);
 #pragma unroll 1
-    for (size_t n = first; n < first + CHUNK; n++) {
+    for (int n = first; n < first + CHUNK; n++) {
         RopePairs d = {widen(next[0]), widen(next[1])};
         const RopePairs x = {widen(next[2]), widen(next[3])};
         fetch(n + 1);
-        d = h.rotate(d, n, c, -1);
+        d = h.rotate(d, n, p, -1);
         if (h.norm) {
             RowTerms t = row_terms(h.head_dot(x, x), h.head_dot({d.a * gain.a, d.b * gain.b}, x), D, h.eps);
-            if (h.norm == QK_NORM_WHOLE && n < end) t = h.whole_terms[2 * n + (c >= h.Q)];
+            if (h.norm == QK_NORM_WHOLE && n < end) t = h.whole_terms[2 * n + (p.a >= h.Q)];
             if (n < end)
                 d = {normalize_backward(dw.a, d.a, x.a, gain.a, t), normalize_backward(dw.b, d.b, x.b, gain.b, t)};
         }
-        if (n < end) h.put(dout + n * h.pitch() + c, d);
+        if (n < end) h.put(dout + (size_t)n * h.pitch, p, d);
     }
-    const size_t at = c < h.Q ? chunk * h.Q + c : chunks * h.Q + chunk * h.KV + (c - h.Q);
-    if (h.norm && chunk < chunks) h.put(chunk_dw + at, dw);
+    const size_t chunks = (N + CHUNK - 1) / CHUNK;
+    const size_t k_row = (chunks - 1) * h.Q + (size_t)chunk * h.KV; // k's channels count from Q
+    const size_t row = p.a < h.Q ? (size_t)chunk * h.Q : k_row;
+    if (h.norm && first < end) h.put(chunk_dw + row, p, dw);
 }
 
 // Replaces dout with dqkv. Scratch: chunk_dw (N / CHUNK, Q + KV), whole_terms (N, 2).
@@ -396,8 +431,8 @@ static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowT
     size_t Q = q_width(c), KV = k_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
-    with_head_dim(c->head_dim, [&](auto D) {
-        const auto h = heads_of<D.value>(whole_terms, w, rope_table, T, c);
+    with_head_dim(qk_head_dim(c), [&](auto D) {
+        const auto h = rope_of<D.value>(whole_terms, w, rope_table, T, c);
         find_whole_terms(dout, qkv, h, N);
         launch(rope_backward_kernel<D.value>, ceil_div(chunks * h.threads_per_token(), BLOCK), BLOCK, dout, chunk_dw,
                qkv, h, N);
@@ -412,26 +447,83 @@ static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowT
 //   out (N, Q)    lse (B, heads, padded T)
 //
 // attention_forward and attention_backward run either our FlashAttention kernels, in moe/cuda/attention.cuh, or
-// cuDNN's. This gathers their arguments: q and k come from `rotated`, and v from qkv.
+// cuDNN's. These gather their arguments: q and k come from `rotated`, and v from qkv. A few models have another factor
+// than 1 / sqrt(D), or another size for the heads of v, so both are arguments.
 
 static Attention attention_of(bf16 *out, float *lse, const bf16 *rotated, const bf16 *qkv, size_t T, const Config *c) {
-    return {.q = rotated,
-            .k = rotated + q_width(c),
-            .v = qkv + q_width(c) + k_width(c),
-            .out = out,
+    return {.q = {.at = rotated, .pitch = (int)rotated_width(c)},
+            .k = {.at = rotated + q_width(c), .pitch = (int)rotated_width(c)},
+            .v = {.at = qkv + q_width(c) + k_width(c), .pitch = (int)qkv_width(c)},
+            .out = {.at = out, .pitch = (int)attended_width(c)},
             .lse = lse,
             .T = (int)T,
             .heads = (int)c->heads,
             .kv_heads = (int)c->kv_heads,
-            .qk_pitch = (int)rotated_width(c),
-            .v_pitch = (int)qkv_width(c)};
+            .qk_dim = (int)qk_head_dim(c),
+            .v_dim = (int)v_head_dim(c),
+            .scale = score_scale(c)};
+}
+
+// Adds what the backward pass needs. dq, dk and dv lie side by side in dqkv (N, W).
+static Attention with_gradients(Attention a, bf16 *dqkv, float *delta, const bf16 *dout, const Config *c) {
+    a.dout = {.at = dout, .pitch = (int)attended_width(c)};
+    a.dq = {.at = dqkv, .pitch = (int)qkv_width(c)};
+    a.dk = {.at = dqkv + q_width(c), .pitch = (int)qkv_width(c)};
+    a.dv = {.at = dqkv + q_width(c) + k_width(c), .pitch = (int)qkv_width(c)};
+    a.delta = delta;
+    return a;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: Qwen2's and GLM's biases on q, k and v, and Granite's constant multipliers
+//   x (N, W)    bias (W)
+
+static __global__ __launch_bounds__(ROW_THREADS) void bias_forward_kernel(bf16 *x, const float *bias, RowGrid g) {
+    const int c = g.channel();
+    bf16 *at = x + g.row() * g.C + c;
+    if (c < g.C) store(at, load(at) + load(bias + c));
+}
+
+static void bias_forward(bf16 *x, const float *bias, size_t N, size_t W) {
+    const RowGrid g(W);
+    launch(bias_forward_kernel, g.blocks(N), g.threads, x, bias, g);
+}
+
+// A block sums dx over a chunk of tokens.
+static __global__ __launch_bounds__(ROW_THREADS) void bias_backward_kernel(float *chunk_dw, const bf16 *dx, size_t N,
+                                                                           RowGrid g) {
+    const size_t first = g.row() * CHUNK;
+    const int c = g.channel();
+    if (c >= g.C) return;
+    Vec8 sum = 0;
+    UNROLLED for (int i = 0; i < CHUNK; i++) sum += widen(load_if(first + i < N, dx + (first + i) * g.C + c));
+    store(chunk_dw + g.row() * g.C + c, sum);
+}
+
+// Scratch: chunk_dw (N / CHUNK, W).
+static void bias_backward(float *dbias, bool add, float *chunk_dw, const bf16 *dx, size_t N, size_t W) {
+    const RowGrid g(W);
+    const size_t chunks = ceil_div(N, CHUNK);
+    launch(bias_backward_kernel, g.blocks(chunks), g.threads, chunk_dw, dx, N, g);
+    sum_rows(dbias, add, chunk_dw, chunks, W);
+}
+
+// Returns factor * x, which it writes to `out` unless the factor is 1. This pass over memory is only for the two
+// multipliers outside the layers. The residual multiplier, which every layer has, is applied inside the GEMMs.
+static LazySum multiplied(bf16 *out, LazySum x, double factor, size_t N, size_t C) {
+    if (factor == 1) return x;
+    combine(out, x, N, C, nullptr, (float)factor);
+    return {.a = out};
+}
+
+// x *= factor, which is also its own backward pass.
+static void multiply(bf16 *x, double factor, size_t N, size_t C) { multiplied(x, {.a = x}, factor, N, C); }
+
+// ---------------------------------------------------------------------------------------------------------------------
 // Router: it chooses K of the E experts for each token, and gives each a gate. For one token with logits z (E):
-//   s = softmax(z) or sigmoid(z)       the scores; the family says which
-//   ids = the K largest of s + bias    only some families have the bias
-//   gates = scale * s[ids] / total     total = sum(s[ids]) if the family renormalises, and 1 if not
+//   s = softmax(z) or sigmoid(z)       the scores; --router says which
+//   ids = the K largest of s + bias    only some models have the bias
+//   gates = scale * s[ids] / total     total = sum(s[ids]) under --renormalize, and 1 if not
 //
 // Each token adds two losses to the objective: the Switch Transformer's balancing loss E * sum(f * p), and ST-MoE's
 // z-loss logsumexp(z)^2. Here p = s / sum(s), and f is each expert's share of the slots of the token's sequence.
@@ -449,6 +541,7 @@ struct Routing {
 // The arguments that the router's kernels share.
 struct Router : Routing {
     int E, K, T, pitch; // pitch is E rounded up to a multiple of 8, for cuBLAS
+    int groups, top_groups;
     bool sigmoids, renormalize;
     float scale;
     size_t N;
@@ -473,6 +566,8 @@ static Router router_of(Routing routing, size_t B, size_t T, const Config *c) {
     r.K = (int)c->top_k;
     r.T = (int)T;
     r.pitch = (int)round_up(c->experts, 8);
+    r.groups = (int)c->expert_groups;
+    r.top_groups = (int)c->top_groups;
     r.sigmoids = (c->router == SIGMOID_SCORES);
     r.renormalize = c->renormalize;
     r.scale = (float)c->routed_scale;
@@ -516,6 +611,47 @@ template <class F> DEVICE int top_k(F value, int E, int K) {
     return ours;
 }
 
+// Variant: a token chooses its experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within
+// its best groups, if there are several. This stands in for train_moe.c's choose_by_scores and keep_best_groups.
+struct Selection {
+    const Router &r;
+    const float *z, *bias;
+    float lse;
+
+    // Each warp has the worth of its token's groups in shared memory.
+    __device__ float *worth() const { return (float *)shared_memory + warp() * r.groups; }
+    __device__ float score(int e) const {
+        return (r.sigmoids ? sigmoid(z[e]) : expf(z[e] - lse)) + (bias ? bias[e] : 0);
+    }
+
+    // A group counts as its largest value under softmax scores, and as the sum of its two largest under sigmoids. The
+    // lanes share out the groups, so the whole warp must call this.
+    __device__ void rate_groups() const {
+        const int size = r.E / r.groups;
+        for (int g = lane(); g < r.groups; g += WARP) {
+            float best = -INFINITY;
+            float second = -INFINITY;
+            for (int e = g * size; e < (g + 1) * size; e++) {
+                const float value = score(e);
+                second = fmaxf(second, fminf(best, value));
+                best = fmaxf(best, value);
+            }
+            worth()[g] = best + (r.sigmoids && size > 1 ? second : 0);
+        }
+        __syncwarp();
+    }
+
+    // Returns what top_k compares, which is -infinity outside the best groups. The lower group wins a tie.
+    __device__ float value(int e) const {
+        if (r.groups == 1) return score(e);
+        const int own = e / (r.E / r.groups);
+        int better = 0;
+        for (int g = 0; g < r.groups; g++)
+            better += worth()[g] > worth()[own] || (worth()[g] == worth()[own] && g < own);
+        return better < r.top_groups ? score(e) : -INFINITY;
+    }
+};
+
 // The router needs fp32 logits, but tensor cores multiply bf16. A float is the sum of three bf16 parts, and x is bf16
 // already, so one product with the weights' three parts gives three partial logits, which add up to the fp32 one.
 // Backward splits dlogits likewise, into two parts.
@@ -551,7 +687,9 @@ static __global__ void router_forward_kernel(Router r, const float *partial_logi
     const float lse = logsumexp([&](int e) { return z[e]; }, r.E);
     r.lse[n] = {lse, r.sigmoids ? logsumexp([&](int e) { return r.u(z[e]); }, r.E) : lse};
 
-    const int id = top_k([&](int e) { return bias ? sigmoid(z[e]) + bias[e] : z[e]; }, r.E, r.K);
+    const Selection selection = {.r = r, .z = z, .bias = bias, .lse = lse};
+    if (r.groups > 1) selection.rate_groups();
+    const int id = top_k([&](int e) { return bias || r.groups > 1 ? selection.value(e) : z[e]; }, r.E, r.K);
     const float score = lane() >= r.K ? 0 : r.sigmoids ? sigmoid(z[id]) : expf(z[id] - lse);
     const float sum = lanes_sum(score);
     if (lane() >= r.K) return;
@@ -565,7 +703,8 @@ static void router_forward(Router r, float *partial_logits, const bf16 *x, const
                            size_t C) {
     matmul(A_BT, partial_logits, false, x, parts, r.N, WEIGHT_PARTS * r.pitch, C);
     zero(r.counts, r.N / r.T * r.E);
-    launch(router_forward_kernel, ceil_div(r.N, WARPS), BLOCK, r, partial_logits, bias);
+    const size_t for_groups = r.groups > 1 ? sizeof(float) * WARPS * r.groups : 0;
+    launch_with_shared(router_forward_kernel, ceil_div(r.N, WARPS), BLOCK, for_groups, r, partial_logits, bias);
 }
 
 // The card's own Totals, which stay there until the host collects them. The experts' loads follow it in memory.
@@ -664,7 +803,7 @@ static void router_backward(bf16 *dx, bool add_dx, float *dw, bool add, bf16 *dl
 // The same code serves a dense or shared MLP, as one expert whose rows are the tokens and whose gates are 1.
 
 // The slots, sorted by expert. Under --gemm wgmma, each expert's rows are padded with rows whose token is -1 and whose
-// gate is 0. For a dense MLP, only `count` is set.
+// gate is 0. For a dense MLP, only `count` is set, and under --shared-gate `gate`.
 //
 // Rows and Experts have default values, so nvcc 12.0 lets an initialiser leave out only their last fields.
 struct Rows {
@@ -690,6 +829,7 @@ struct Experts {
     bf16 *copies;                 // (R, C) scratch: the gathered rows, for cuBLAS, which cannot gather
     Kernels kernels;              // each product's tiling; if this is left as zeros, all are by cuBLAS
     size_t max_blocks = SIZE_MAX; // a limit on the wgmma kernel's grid
+    float scale = 1;              // multiplies every gate; it is 1, but for Granite's residual multiplier
 };
 
 // Where a GEMM puts the gradient of the experts' weights.
@@ -748,16 +888,17 @@ struct SwigluForward {
     bf16 *a;
     const float *gates;
     int H;
+    float scale;
     __device__ float fetch(size_t r, int) const { return gates ? gates[r] : 1; }
     __device__ void operator()(size_t r, int j, bool inside, float gate, Vec8 h1, Vec8 h3) const {
-        if (inside) store(a + r * H + j, h1 * sigmoid(h1) * h3 * gate);
+        if (inside) store(a + r * H + j, h1 * sigmoid(h1) * h3 * (gate * scale));
     }
 };
 
 // h = x[token] @ up.T, and then a.
 static void experts_up(const Experts &e, const bf16 *x) {
     const Gemm g = {.c = e.h, .a = x, .b = e.up, .m = (int)e.rows.count, .n = 2 * e.H, .k = e.C};
-    grouped_gemm<A_BT, GATHER_A>(e, UP, g, SwigluForward{.a = e.a, .gates = e.rows.gate, .H = e.H});
+    grouped_gemm<A_BT, GATHER_A>(e, UP, g, SwigluForward{.a = e.a, .gates = e.rows.gate, .H = e.H, .scale = e.scale});
 }
 
 // y = a @ down.T
@@ -784,6 +925,7 @@ struct SwigluBackward {
     const bf16 *h;
     const float *gates;
     int H;
+    float scale;
     struct Fetched {
         uint4 h1, h3;
         float gate;
@@ -798,7 +940,7 @@ struct SwigluBackward {
         const Vec8 h3 = widen(kept.h3);
         const Vec8 sigma = sigmoid(h1);
         const Vec8 silu = h1 * sigma;
-        const float gate = kept.gate;
+        const float gate = kept.gate * scale;
         const float partial = quad_sum(inside ? dot(da, silu * h3) : 0);
         if (!inside) return;
         if (gates && j % 32 == 0) dgate_parts[r * ((H + 31) / 32) + j / 32] = partial;
@@ -811,7 +953,7 @@ struct SwigluBackward {
 static void experts_down_backward(const bf16 *dout, const Experts &e) {
     const Gemm g = {.c = e.a, .a = dout, .b = e.down, .m = (int)e.rows.count, .n = e.H, .k = e.C};
     const SwigluBackward epilogue = {
-        .a = e.a, .dh = e.dh, .dgate_parts = e.dgate_parts, .h = e.h, .gates = e.rows.gate, .H = e.H};
+        .a = e.a, .dh = e.dh, .dgate_parts = e.dgate_parts, .h = e.h, .gates = e.rows.gate, .H = e.H, .scale = e.scale};
     grouped_gemm<A_B, GATHER_A>(e, DOWN_BACKWARD, g, epilogue);
 }
 
@@ -844,18 +986,19 @@ static void experts_backward_weights(Gradient dup, Gradient ddown, const bf16 *d
 }
 
 static __global__ void backward_gates_kernel(float *dgates, const float *dgate_parts, const int *of_slot, size_t slots,
-                                             size_t parts) {
+                                             size_t parts, float scale) {
     const size_t slot = grid_thread();
     if (slot >= slots) return;
+    const int row = of_slot ? of_slot[slot] : (int)slot; // a shared MLP's rows are the tokens
     float sum = 0;
-    for (size_t i = 0; of_slot[slot] >= 0 && i < parts; i++) sum += dgate_parts[of_slot[slot] * parts + i];
-    dgates[slot] = sum;
+    for (size_t i = 0; row >= 0 && i < parts; i++) sum += dgate_parts[row * parts + i];
+    dgates[slot] = sum * scale;
 }
 
 // Adds up the partial sums of dgate that experts_backward_input left, into dgates (N, K), which is in order of slots.
 static void experts_backward_gates(float *dgates, const Experts &e, size_t slots) {
     launch(backward_gates_kernel, ceil_div(slots, BLOCK), BLOCK, dgates, e.dgate_parts, e.rows.of_slot, slots,
-           ceil_div(e.H, 32));
+           ceil_div(e.H, 32), e.scale);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -954,7 +1097,7 @@ struct Parameters {
     struct {
         PARAMETERS(AS_BF16_FIELD)
     } w;          // the weights in bf16
-    Weights fp32; // whole fp32 copies of the weights that kernels read in fp32: the norms' gains and the router's
+    Weights fp32; // whole fp32 copies of the weights that kernels read in fp32: such as the norms' gains
     Weights dw;   // the gradients
 };
 
@@ -971,6 +1114,11 @@ struct Layer : Parameters {
     bf16 *router_parts; // the router's weights, split into three bf16 parts
     bool is_split;      // router_parts is up to date
     Rows rows;          // of this rank's experts
+
+    // These serve variants.
+    float *shared_gates;         // (N)
+    bf16 *q_latent, *q_normed;   // (N, q_rank) before and after its norm
+    bf16 *kv_latent, *kv_normed; // (N, kv_rank)
 
     // These serve expert parallelism.
     Rows by_rank;     // this rank's tokens, sorted by the ranks that they go to as if those were experts
@@ -1005,6 +1153,12 @@ struct ModelScratch {
     RowTerms *whole_terms;  // (N, 2) for QK-norm over the whole of q and k
     int *sort;              // for sort_rows and embedding_backward
     float *staging;         // values on their way from or to the host
+
+    // These serve variants.
+    float *dshared_gates;           // (N)
+    bf16 *latent_q, *expanded, *kr; // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
+    bf16 *latent;                   // (N, the larger rank) on its way to its norm; or in backward, its gradient
+    bf16 *dlatent_normed;           // (N, the larger rank)
 
     // These serve expert parallelism.
     int *destinations;               // (N, F) the ranks that each token goes to
@@ -1066,20 +1220,238 @@ constexpr size_t NORM_CHUNK = 1 << 16; // the elements of a gradient that make o
 #include "moe/cuda/buffers.inc"
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: multi-head latent attention. It replaces the linear layer that makes q, k and v, and nothing else. For a
+// token's input x:
+//   q = norm(x @ q_down.T) @ q_up.T          or x @ q_up.T, without --q-rank
+//   latent, kr = x @ kv_down.T               of widths kv_rank and rope_dim
+//   kp[h], v[h] = norm(latent) @ kv_up.T     for each head h, of widths head_dim and v_dim
+//   k[h] = kp[h], kr
+
+// out = norm(x @ down.T) @ up.T, or x @ up.T if the rank is 0.
+struct LowRank {
+    const bf16 *down, *up; // (rank, C), (O, rank)
+    const float *gains;    // (rank)
+    float *ddown, *dup, *dgains;
+    bf16 *latent, *normed; // (N, rank)
+    size_t rank, O;
+};
+
+static LowRank q_projection(const Layer *l, const Config *c) {
+    return {.down = l->w.q_down,
+            .up = l->w.q_up,
+            .gains = l->fp32.q_down_norm,
+            .ddown = l->dw.q_down,
+            .dup = l->dw.q_up,
+            .dgains = l->dw.q_down_norm,
+            .latent = l->q_latent,
+            .normed = l->q_normed,
+            .rank = c->q_rank,
+            .O = q_width(c)};
+}
+
+static LowRank kv_projection(const Layer *l, const Config *c) {
+    return {.down = l->w.kv_down,
+            .up = l->w.kv_up,
+            .gains = l->fp32.kv_down_norm,
+            .ddown = l->dw.kv_down,
+            .dup = l->dw.kv_up,
+            .dgains = l->dw.kv_down_norm,
+            .latent = l->kv_latent,
+            .normed = l->kv_normed,
+            .rank = c->kv_rank,
+            .O = expanded_width(c)};
+}
+
+static void low_rank_forward(Model *m, bf16 *out, const bf16 *x, LowRank p, size_t N) {
+    const size_t C = m->c->dim;
+    if (!p.rank) {
+        linear_forward(out, x, p.up, N, p.O, C);
+        return;
+    }
+    linear_forward(m->s.latent, x, p.down, N, p.rank, C);
+    rmsnorm_forward(p.normed, p.latent, {.a = m->s.latent}, p.gains, N, p.rank, LATENT_EPS);
+    linear_forward(out, p.normed, p.up, N, p.O, p.rank);
+}
+
+// Adds to dx.
+static void low_rank_backward(Model *m, bf16 *dx, const bf16 *dout, const bf16 *x, LowRank p, size_t N) {
+    const size_t C = m->c->dim;
+    const bool add = m->accumulating;
+    if (!p.rank) {
+        linear_backward(dx, true, p.dup, add, dout, x, p.up, N, p.O, C);
+        return;
+    }
+    bf16 *dlatent = m->s.latent;
+    linear_backward(m->s.dlatent_normed, false, p.dup, add, dout, p.normed, p.up, N, p.O, p.rank);
+    zero(dlatent, N * p.rank);
+    rmsnorm_backward(dlatent, p.dgains, add, m->s.chunk_dw, {.a = m->s.dlatent_normed}, p.latent, p.gains, N, p.rank,
+                     LATENT_EPS);
+    linear_backward(dx, true, p.ddown, add, dlatent, x, p.down, N, p.rank, C);
+}
+
+// Eight channels of a projection's output. They are adjacent, or where RoPE's pairs are interleaved, every other one.
+struct LatentSource {
+    bf16 *at;
+    bool every_other;
+
+    __device__ Vec8 get() const {
+        return every_other ? each([&](int i) { return __bfloat162float(at[2 * i]); }) : load(at);
+    }
+    __device__ void put(Vec8 x) const {
+        if (every_other) {
+            UNROLLED for (int i = 0; i < 8; i++) at[2 * i] = __float2bfloat16(x.at[i]);
+        } else {
+            store(at, x);
+        }
+    }
+};
+
+// The projections' outputs, from which qkv is put together. A head of q or k has P plain channels, and then R that RoPE
+// turns. A head of v has Dv.
+struct LatentParts {
+    bf16 *q, *expanded, *kr;
+    int Q, KV, kv_heads, P, R, Dv;
+    bool interleaved;
+
+    __device__ bool is_from_kr(int c) const { return c >= Q && c < Q + KV && c % (P + R) >= P; }
+
+    // Both fields are named, since in a kernel nvcc 13.0 has left one that was omitted without a value.
+    DEVICE LatentSource plain(bf16 *at) { return {.at = at, .every_other = false}; }
+    __device__ LatentSource rotary(bf16 *first, int i) const {
+        return {.at = first + rotary_source(i, R, interleaved), .every_other = interleaved};
+    }
+
+    // Returns where token n's eight channels of qkv from c on come from.
+    __device__ LatentSource source(size_t n, int c) const {
+        auto expanded_head = [&](int h) { return expanded + (n * kv_heads + h) * (P + Dv); };
+        if (const int v = c - Q - KV; v >= 0) return plain(expanded_head(v / Dv) + P + v % Dv);
+        const int d = c % (P + R); // the channel within its head
+        if (is_from_kr(c)) return rotary(kr + n * R, d - P);
+        if (c >= Q) return plain(expanded_head((c - Q) / (P + R)) + d);
+        bf16 *head = q + n * Q + c - d;
+        return d < P ? plain(head + d) : rotary(head + P, d - P);
+    }
+};
+
+static LatentParts latent_parts(bf16 *q, bf16 *expanded, bf16 *kr, const Config *c) {
+    return {.q = q,
+            .expanded = expanded,
+            .kr = kr,
+            .Q = (int)q_width(c),
+            .KV = (int)k_width(c),
+            .kv_heads = (int)c->kv_heads,
+            .P = (int)c->head_dim,
+            .R = (int)c->rope_dim,
+            .Dv = (int)c->v_dim,
+            .interleaved = c->rope_interleaved};
+}
+
+// A block takes a token, and a thread eight channels of its qkv.
+static __global__ __launch_bounds__(ROW_THREADS) void latent_forward_kernel(bf16 *qkv, LatentParts parts, RowGrid g) {
+    const int c = g.channel();
+    if (c < g.C) store(qkv + g.row() * g.C + c, parts.source(g.row(), c).get());
+}
+
+// Each copy is reversed. kr's gradient is the sum over the heads of k, which the threads of the first head add up.
+static __global__ __launch_bounds__(ROW_THREADS) void latent_backward_kernel(LatentParts dparts, const bf16 *dqkv,
+                                                                             RowGrid g) {
+    const int c = g.channel();
+    const int D = dparts.P + dparts.R;
+    if (c >= g.C || (dparts.is_from_kr(c) && c >= dparts.Q + D)) return;
+    const int copies = dparts.is_from_kr(c) ? dparts.kv_heads : 1;
+    Vec8 sum = 0;
+    for (int h = 0; h < copies; h++) sum += load(dqkv + g.row() * g.C + c + h * D);
+    dparts.source(g.row(), c).put(sum);
+}
+
+// Writes l->qkv.
+static void latent_forward(Model *m, Layer *l, size_t N) {
+    const Config *c = m->c;
+    const RowGrid g(qkv_width(c));
+    low_rank_forward(m, m->s.latent_q, l->attn_in, q_projection(l, c), N);
+    low_rank_forward(m, m->s.expanded, l->attn_in, kv_projection(l, c), N);
+    linear_forward(m->s.kr, l->attn_in, l->w.kv_down + c->kv_rank * c->dim, N, c->rope_dim, c->dim);
+    const LatentParts parts = latent_parts(m->s.latent_q, m->s.expanded, m->s.kr, c);
+    launch(latent_forward_kernel, g.blocks(N), g.threads, l->qkv, parts, g);
+}
+
+// Takes m->s.dqkv back to m->dnormed.
+static void latent_backward(Model *m, Layer *l, size_t N) {
+    const Config *c = m->c;
+    const RowGrid g(qkv_width(c));
+    const LatentParts dparts = latent_parts(m->s.latent_q, m->s.expanded, m->s.kr, c);
+    launch(latent_backward_kernel, g.blocks(N), g.threads, dparts, m->s.dqkv, g);
+    const size_t kr_rows = c->kv_rank * c->dim; // where they start in kv_down
+    linear_backward(m->dnormed, false, l->dw.kv_down + kr_rows, m->accumulating, m->s.kr, l->attn_in,
+                    l->w.kv_down + kr_rows, N, c->rope_dim, c->dim);
+    low_rank_backward(m, m->dnormed, m->s.expanded, l->attn_in, kv_projection(l, c), N);
+    low_rank_backward(m, m->dnormed, m->s.latent_q, l->attn_in, q_projection(l, c), N);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: Qwen2's gate on the shared experts. Each token's row of that MLP has the gate sigmoid(x @ w.T).
+//   gates (N)    x (N, C)    w (1, C)
+
+// One warp takes each token.
+static __global__ void shared_gate_forward_kernel(float *gates, const bf16 *x, const float *w, size_t N, size_t C) {
+    const size_t n = grid_warp();
+    if (n >= N) return;
+    float logit = 0;
+    for (size_t c = 8 * lane(); c < C; c += 8 * WARP) logit += dot(load(x + n * C + c), load(w + c));
+    logit = lanes_sum(logit);
+    if (lane() == 0) gates[n] = sigmoid(logit);
+}
+
+static void shared_gate_forward(float *gates, const bf16 *x, const float *w, size_t N, size_t C) {
+    launch(shared_gate_forward_kernel, ceil_div(N, WARPS), BLOCK, gates, x, w, N, C);
+}
+
+// A block takes a chunk of tokens. With dlogit = dgate * gate * (1 - gate), dx += dlogit * w and dw += dlogit * x.
+static __global__ __launch_bounds__(ROW_THREADS) void shared_gate_backward_kernel(bf16 *dx, float *chunk_dw,
+                                                                                  const float *dgates,
+                                                                                  const float *gates, const bf16 *x,
+                                                                                  const float *w, size_t N, RowGrid g) {
+    const size_t first = g.row() * CHUNK;
+    const int c = g.channel();
+    if (c >= g.C) return;
+    const Vec8 weight = load(w + c);
+    Vec8 dw = 0;
+    for (size_t n = first; n < min(first + CHUNK, N); n++) {
+        const float dlogit = dgates[n] * gates[n] * (1 - gates[n]);
+        dw += load(x + n * g.C + c) * dlogit;
+        store(dx + n * g.C + c, load(dx + n * g.C + c) + weight * dlogit);
+    }
+    store(chunk_dw + g.row() * g.C + c, dw);
+}
+
+// Adds to dx. Scratch: chunk_dw (N / CHUNK, C).
+static void shared_gate_backward(bf16 *dx, float *dw, bool add, float *chunk_dw, const float *dgates,
+                                 const float *gates, const bf16 *x, const float *w, size_t N, size_t C) {
+    const RowGrid g(C);
+    const size_t chunks = ceil_div(N, CHUNK);
+    launch(shared_gate_backward_kernel, g.blocks(chunks), g.threads, dx, chunk_dw, dgates, gates, x, w, N, g);
+    sum_rows(dw, add, chunk_dw, chunks, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // A layer's MLPs: the one that every token goes through, if there is one, and this rank's routed experts. The first is
 // a dense layer's MLP, or an MoE layer's shared experts side by side as one wide MLP.
 //
 // From here on, a forward pass whose `output` is false is a recomputation, which stops when it has what backward needs.
 
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
-    return {.rows = {.count = N},
-            .up = l->w.mlp_up,
-            .down = l->w.mlp_down,
-            .C = (int)m->c->dim,
-            .H = (int)mlp_width(m->c, l - m->layers.data()),
-            .h = l->mlp_h,
-            .a = m->s.a,
-            .dh = m->s.dh};
+    Experts e = {.rows = {.count = N},
+                 .up = l->w.mlp_up,
+                 .down = l->w.mlp_down,
+                 .C = (int)m->c->dim,
+                 .H = (int)mlp_width(m->c, l - m->layers.data()),
+                 .h = l->mlp_h,
+                 .a = m->s.a,
+                 .dh = m->s.dh,
+                 .dgate_parts = m->s.dgate_parts};
+    e.scale = (float)m->c->residual_scale;
+    if (l->w.shared_gate) e.rows.gate = l->shared_gates;
+    return e;
 }
 
 static Experts experts_of(const Model *m, const Layer *l) {
@@ -1094,6 +1466,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
                  .dgate_parts = m->s.dgate_parts,
                  .copies = m->s.copies,
                  .kernels = m->plan->kernels};
+    e.scale = (float)m->c->residual_scale;
     if (m->plan->stands_for) e.max_blocks = 3; // so that a block has several tiles even in the small check at start
     return e;
 }
@@ -1102,6 +1475,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
 static const bf16 *mlp_forward(Model *m, Layer *l, bool output, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return nullptr;
+    if (l->w.shared_gate) shared_gate_forward(l->shared_gates, l->mlp_in, l->fp32.shared_gate, N, mlp.C);
     experts_up(mlp, l->mlp_in);
     if (output) experts_down(m->s.branch, mlp);
     lap("mlp");
@@ -1116,6 +1490,11 @@ static const bf16 *mlp_backward(Model *m, Layer *l, size_t N) {
     const Gradient dup = {.at = l->dw.mlp_up, .add = m->accumulating};
     const Gradient ddown = {.at = l->dw.mlp_down, .add = m->accumulating};
     experts_backward_weights(dup, ddown, m->dstream, l->mlp_in, mlp);
+    if (l->w.shared_gate) {
+        experts_backward_gates(m->s.dshared_gates, mlp, N);
+        shared_gate_backward(m->dnormed, l->dw.shared_gate, m->accumulating, m->s.chunk_dw, m->s.dshared_gates,
+                             l->shared_gates, l->mlp_in, l->fp32.shared_gate, N, mlp.C);
+    }
     lap("mlp backward");
     return m->dnormed;
 }
@@ -1367,35 +1746,36 @@ static void norm_backward(Model *m, float *dw, LazySum dout, const bf16 *x, cons
 
 static LazySum attention_half_forward(Model *m, Layer *l, LazySum in, size_t B, size_t T) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
+    size_t N = B * T, C = c->dim, W = qkv_width(c);
     norm_forward(m, l->attn_in, l->x, in, l->fp32.attn_norm, N);
-    linear_forward(l->qkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    if (c->kv_rank) latent_forward(m, l, N);
+    else linear_forward(l->qkv, l->attn_in, l->w.qkv, N, W, C);
+    if (c->qkv_bias) bias_forward(l->qkv, l->fp32.qkv_bias, N, W);
     lap("projections");
     rope_forward(l->rotated, m->s.whole_terms, l->qkv, l->fp32.qk_norm, m->rope_table, N, T, c);
     lap("qk-norm, rope");
     attention_forward(m->attention, attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c), B, m->training);
-    lap("attention", 2 * N * T * q_width(c));
-    linear_forward(m->s.branch, l->attended, l->w.attn_out, N, C, q_width(c));
+    lap("attention", N * attention_forward_flops(c, T));
+    linear_forward(m->s.branch, l->attended, l->w.attn_out, N, C, attended_width(c), (float)c->residual_scale);
     lap("projections");
     return {.a = l->x, .b = m->s.branch};
 }
 
 static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
-    linear_backward(m->s.dattended, l->dw.attn_out, m->accumulating, m->dstream, l->attended, l->w.attn_out, N, C,
-                    q_width(c));
+    size_t N = B * T, C = c->dim, W = qkv_width(c);
+    linear_backward(m->s.dattended, false, l->dw.attn_out, m->accumulating, m->dstream, l->attended, l->w.attn_out, N,
+                    C, attended_width(c), (float)c->residual_scale);
     lap("projections backward");
-    Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c);
-    a.dout = m->s.dattended;
-    a.dqkv = m->s.dqkv;
-    a.delta = m->s.delta;
-    attention_backward(m->attention, a, B);
-    lap("attention backward", 4 * N * T * q_width(c));
+    const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c);
+    attention_backward(m->attention, with_gradients(a, m->s.dqkv, m->s.delta, m->s.dattended, c), B);
+    lap("attention backward", 2 * N * attention_forward_flops(c, T));
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->accumulating, m->s.chunk_dw, m->s.whole_terms, l->qkv, l->fp32.qk_norm,
                   m->rope_table, N, T, c);
     lap("qk-norm, rope backward");
-    linear_backward(m->dnormed, l->dw.qkv, m->accumulating, m->s.dqkv, l->attn_in, l->w.qkv, N, qkv_width(c), C);
+    if (c->qkv_bias) bias_backward(l->dw.qkv_bias, m->accumulating, m->s.chunk_dw, m->s.dqkv, N, W);
+    if (c->kv_rank) latent_backward(m, l, N);
+    else linear_backward(m->dnormed, false, l->dw.qkv, m->accumulating, m->s.dqkv, l->attn_in, l->w.qkv, N, W, C);
     lap("projections backward");
     norm_backward(m, l->dw.attn_norm, {.a = m->dnormed}, l->x, l->fp32.attn_norm, N);
 }
@@ -1500,7 +1880,7 @@ static void post_reduce_scatter(Model *m, size_t bucket) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The model: embedding, layers, norm, head
+// The model: embedding, layers, norm, head. `multiply` and `multiplied` do nothing, except in Granite.
 //
 // Each of the Backend's phases has a Watchdog, so that a run of several ranks ends with an error if one of them hangs.
 
@@ -1518,6 +1898,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
         Layer *l = &m->layers[i];
         LeaveSmsToNccl leave(is_first_forward(m));
         await_weights(m, i);
+        if (i == 0) stream = multiplied(m->s.branch, stream, c->embedding_scale, N, C); // its weights are here now
         stream = attention_half_forward(m, l, stream, batch.B, batch.T);
         stream = mlp_half_forward(m, l, stream, batch.B, batch.T, true);
         if (!totals || !l->w.router) continue;
@@ -1527,6 +1908,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
     }
     await_weights(m, c->layers);
     norm_forward(m, m->head_in, m->x, stream, m->fp32.final_norm, N);
+    multiply(m->head_in, 1 / c->logit_divisor, N, C);
     if (totals)
         head_loss(&m->totals->loss, m->dnormed, m->dw.head, m->accumulating, m->s.logits, m->s.losses, m->head_in,
                   m->w.head, m->targets, batch.token_weight, batch.train, m->head_chunk, N, c->vocab, C);
@@ -1553,6 +1935,7 @@ static void model_backward(void *model, Batch batch) {
     m->reducing = batch.last && m->plan->layout.ranks > 1;
     LeaveSmsToNccl leave(m->reducing);
     zero(m->dstream, N * C);
+    multiply(m->dnormed, 1 / c->logit_divisor, N, C);
     norm_backward(m, m->dw.final_norm, {.a = m->dnormed}, m->x, m->fp32.final_norm, N);
     for (size_t i = c->layers; i-- > 0;) {
         Layer *l = &m->layers[i];
@@ -1567,6 +1950,7 @@ static void model_backward(void *model, Batch batch) {
         attention_half_backward(m, l, batch.B, batch.T);
     }
     post_reduce_scatter(m, dense_bucket(0));
+    multiply(m->dstream, c->embedding_scale, N, C);
     const bool add = m->accumulating || c->tie_embeddings; // if they are tied, the head has written this gradient
     embedding_backward(m->dw.embedding, add, m->s.chunk_dw, m->s.sort, m->dstream, m->inputs, N, c->vocab, C);
     lap("embedding backward");

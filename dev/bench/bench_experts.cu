@@ -78,7 +78,7 @@ static void run_once(size_t N, size_t C, size_t H, size_t E, size_t K) {
 }
 
 static void bench_attention(size_t B, size_t T, size_t heads, size_t kv_heads, size_t head_dim, size_t repeats) {
-    Config c = {};
+    Config c = with_neutral_values({});
     c.heads = heads;
     c.kv_heads = kv_heads;
     c.head_dim = head_dim;

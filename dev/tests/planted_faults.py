@@ -59,7 +59,9 @@ CUDA_FAULTS = {
     # The weights' gradients are added to the previous step's ("kept"), or overwrite earlier micro-batches' ("lost").
     "kept and lost": Edit("train_moe.cu", ".add = dw.add", '.add = fault("kept") || (dw.add && !fault("lost"))'),
     # Someone has changed attention's backward pass in train_moe.cu alone.
-    "edit": Edit("train_moe.cu", "Attention a = attention_of(l->", 'if (fault("edit")) zero(m->s.dattended, 512); {}'),
+    "edit": Edit(
+        "train_moe.cu", "attention_backward(m->attention,", 'if (fault("edit")) zero(m->s.dattended, 512); {}'
+    ),
 }
 
 # This undoes the backward half of the worked example in docs/code.md, whose diff adds the anchor to train_moe.c.

@@ -25,7 +25,9 @@ static size_t scores_bytes(const Config *c, size_t T) {
     return c->heads * padded_length(T) * padded_length(T) * sizeof(bf16);
 }
 
-static bool can_store_ds(const Config *c, size_t T) { return c->head_dim == 128 && scores_bytes(c, T) <= SCORES_LIMIT; }
+static bool can_store_ds(const Config *c, size_t T) {
+    return qk_head_dim(c) == StoredPass::D && scores_bytes(c, T) <= SCORES_LIMIT;
+}
 
 // Storing a score's gradient and reading it again moves 4 bytes, and saves 4 D FLOPs. On a card with HBM, our kernels
 // are estimated to do 80 to 100 FLOPs in the time that it moves a byte, so storing pays for heads of 128. For most
@@ -38,7 +40,6 @@ static AttentionRoute attention_route(AttentionChoice choice, const Plan *plan) 
 
 struct AttentionPlan {
     AttentionRoute route;
-    size_t head_dim;
     size_t capacity; // the sequences that the buffers can hold
     size_t per_call; // the sequences that one call takes
     char *workspace;
@@ -51,8 +52,7 @@ struct AttentionPlan {
 // query head.
 static AttentionPlan plan_attention(Arena &arena, AttentionRoute route, const Config *c, size_t B, size_t T) {
     const size_t most = route == RECOMPUTED_DS ? B : max_size(SCORES_LIMIT / scores_bytes(c, T), 1);
-    AttentionPlan p = {
-        .route = route, .head_dim = c->head_dim, .capacity = B, .per_call = B ? ceil_div(B, ceil_div(B, most)) : 1};
+    AttentionPlan p = {.route = route, .capacity = B, .per_call = B ? ceil_div(B, ceil_div(B, most)) : 1};
     if (route != RECOMPUTED_DS) p.workspace_bytes = min_size(p.per_call * scores_bytes(c, T), 3 * SCORES_LIMIT);
     if (route == BY_CUDNN)
         p.workspace_bytes +=
@@ -62,16 +62,11 @@ static AttentionPlan plan_attention(Arena &arena, AttentionRoute route, const Co
 }
 
 // Returns the same tensors from a later sequence on. Each head has lse_length values of lse.
-static Attention from_sequence(Attention a, size_t first, size_t head_dim, size_t lse_length) {
-    auto skip = [&](auto *&at, size_t each) { at = at ? at + first * each : nullptr; };
-    const size_t T = a.T;
-    skip(a.q, T * a.qk_pitch);
-    skip(a.k, T * a.qk_pitch);
-    skip(a.v, T * a.v_pitch);
-    skip(a.out, T * a.heads * head_dim);
-    skip(a.dout, T * a.heads * head_dim);
-    skip(a.dqkv, T * a.v_pitch);
-    skip(a.lse, a.heads * lse_length);
+static Attention from_sequence(Attention a, size_t first, size_t lse_length) {
+    auto skip = [&](auto &x) { x.at = x.at ? x.at + first * a.T * x.pitch : nullptr; };
+    for (Heads<const bf16> *input : {&a.q, &a.k, &a.v, &a.dout}) skip(*input);
+    for (Heads<bf16> *output : {&a.out, &a.dq, &a.dk, &a.dv}) skip(*output);
+    a.lse += first * a.heads * lse_length;
     return a;
 }
 
@@ -85,7 +80,7 @@ static void check_cudnn(const std::string &problem) {
     if (!problem.empty()) die("cuDNN failed: %.500s; use --attention mma", problem.c_str());
 }
 
-// Builds cuDNN's graphs, if the plan uses them.
+// Builds cuDNN's graphs, if the plan uses them. They depend on the pitches of all tensors, the gradients' too.
 static void prepare_attention(AttentionPlan &p, const Attention &a) {
     if (p.route != BY_CUDNN) return;
     if (a.heads * a.T % 4) // the frontend would misalign a part of its workspace
@@ -95,10 +90,17 @@ static void prepare_attention(AttentionPlan &p, const Attention &a) {
                               .T = (size_t)a.T,
                               .heads = (size_t)a.heads,
                               .kv_heads = (size_t)a.kv_heads,
-                              .head_dim = p.head_dim,
-                              .qk_pitch = (size_t)a.qk_pitch,
-                              .v_pitch = (size_t)a.v_pitch,
-                              .dqkv_pitch = (size_t)a.v_pitch};
+                              .qk_dim = (size_t)a.qk_dim,
+                              .v_dim = (size_t)a.v_dim,
+                              .scale = a.scale,
+                              .pitch = {.q = a.q.pitch,
+                                        .k = a.k.pitch,
+                                        .v = a.v.pitch,
+                                        .out = a.out.pitch,
+                                        .dout = a.dout.pitch,
+                                        .dq = a.dq.pitch,
+                                        .dk = a.dk.pitch,
+                                        .dv = a.dv.pitch}};
     const std::string problem = cudnn_attention_create(&p.graphs, shape, gpu.compute);
     if (!problem.empty()) die(CUDNN_DECLINES ": %.400s; use --attention mma", problem.c_str());
     const size_t needed = cudnn_workspace_size(p.graphs);
@@ -111,15 +113,18 @@ static void prepare_attention(AttentionPlan &p, const Attention &a) {
 // the last call does some again, or runs on into the unused end of the buffers. Sequences do not affect each other.
 static void attend_by_cudnn(const AttentionPlan &p, const Attention &all, size_t B) {
     for (size_t first = 0; first < B; first += p.per_call) {
-        const Attention a = from_sequence(all, min_size(first, p.capacity - p.per_call), p.head_dim, all.T);
-        CudnnTensors t = {
-            .q = a.q, .k = a.k, .v = a.v, .out = a.out, .lse = a.lse, .dout = a.dout, .workspace = p.workspace};
-        if (a.dout) {
-            t.dq = a.dqkv;
-            t.dk = a.dqkv + a.heads * p.head_dim;
-            t.dv = a.dqkv + (a.heads + a.kv_heads) * p.head_dim;
-        }
-        check_cudnn((a.dout ? cudnn_attention_backward : cudnn_attention_forward)(p.graphs, t));
+        const Attention a = from_sequence(all, min_size(first, p.capacity - p.per_call), all.T);
+        const CudnnTensors t = {.q = a.q.at,
+                                .k = a.k.at,
+                                .v = a.v.at,
+                                .out = a.out.at,
+                                .lse = a.lse,
+                                .dout = a.dout.at,
+                                .dq = a.dq.at,
+                                .dk = a.dk.at,
+                                .dv = a.dv.at,
+                                .workspace = p.workspace};
+        check_cudnn((a.dout.at ? cudnn_attention_backward : cudnn_attention_forward)(p.graphs, t));
     }
 }
 
@@ -137,7 +142,7 @@ static void free_attention(const AttentionPlan &) {}
 // Evaluation and sampling have many shapes, so they always take our kernel.
 static void attention_forward(const AttentionPlan &p, const Attention &a, size_t B, bool training) {
     if (training && p.route == BY_CUDNN) attend_by_cudnn(p, a, B);
-    else mma_attention(a, B, p.head_dim);
+    else mma_attention(a, B);
 }
 
 static void attention_backward(const AttentionPlan &p, Attention a, size_t B) {
@@ -147,6 +152,5 @@ static void attention_backward(const AttentionPlan &p, Attention a, size_t B) {
     }
     a.dscores = p.route == STORED_DS ? (bf16 *)p.workspace : nullptr;
     for (size_t first = 0; first < B; first += p.per_call)
-        mma_attention(from_sequence(a, first, p.head_dim, padded_length(a.T)), min_size(p.per_call, B - first),
-                      p.head_dim);
+        mma_attention(from_sequence(a, first, padded_length(a.T)), min_size(p.per_call, B - first));
 }

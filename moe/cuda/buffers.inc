@@ -11,6 +11,7 @@
 #include "moe/model/config.h"
 #include "moe/model/dispatch.h"
 #include "moe/model/plan.h"
+#include "moe/model/rope.h"
 #include "moe/model/sharding.h"
 #include "moe/model/tensors.h"
 #include <vector>
@@ -90,7 +91,7 @@ static void allocate_parameters(Model *m) {
         arena.take(s.states[GRADIENTS], FOR_GRADIENTS, bucket_size(b));
         for (State moment : {ADAM_M, ADAM_V}) arena.take(s.states[moment], FOR_OPTIMIZER, b->shard);
     }
-    arena.take(m->rope_table, FOR_WEIGHTS, plan->seq_len * m->c->head_dim);
+    arena.take(m->rope_table, FOR_WEIGHTS, plan->seq_len * rotary_width(m->c));
 
     FOR_TENSORS(t, plan->tensors) {
         Parameters *p = parameters_of(m, t);
@@ -127,9 +128,12 @@ static void allocate_activations(Model *m) {
             keep(l.qkv, N * qkv_width(c));
             l.rotated = l.qkv;
             if (c->qk_norm) keep(l.rotated, N * rotated_width(c));
-            keep(l.attended, N * q_width(c));
+            keep(l.attended, N * attended_width(c));
             keep(l.lse, B * c->heads * padded_length(m->plan->seq_len));
             keep(l.mlp_h, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
+            keep(l.shared_gates, c->shared_gate ? N : 0);
+            for (bf16 **latent : {&l.q_latent, &l.q_normed}) keep(*latent, N * c->q_rank);
+            for (bf16 **latent : {&l.kv_latent, &l.kv_normed}) keep(*latent, N * c->kv_rank);
         }
         if (share ? i == 0 && E : is_moe_layer(c, i)) {
             l.rows.experts = E / ep;
@@ -175,6 +179,7 @@ static void allocate_scratch(Model *m) {
     const size_t received = ep > 1 ? m->capacity.received : 0; // and the most that it receives in one pass
     const size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c));
     const size_t pitch = round_up(c->experts, 8);
+    const size_t larger_rank = max_size(c->q_rank, c->kv_rank);
     auto take = [&](auto *&at, size_t count) { m->arena.take(at, FOR_SCRATCH, count); };
     auto &s = m->s;
     take(m->totals, totals_length(c));
@@ -191,6 +196,11 @@ static void allocate_scratch(Model *m) {
     take(s.logits, min_size(N, m->head_chunk) * round_up(c->vocab, 8));
     take(s.losses, N);
 
+    take(s.latent_q, c->kv_rank ? N * q_width(c) : 0);
+    take(s.expanded, c->kv_rank ? N * expanded_width(c) : 0);
+    take(s.kr, N * c->rope_dim);
+    take(s.latent, N * larger_rank);
+
     take(s.destinations, sent);
     take(s.traffic, ep > 1 ? ep * ep : 0);
     take(s.sent.x, sent * C);
@@ -206,19 +216,24 @@ static void allocate_scratch(Model *m) {
     m->attention = plan_attention(m->arena, route, c, B, m->plan->seq_len);
 
     if (!m->plan->train) return;
+    const size_t gated_rows = c->shared_gate ? N : 0;
+    const size_t widest_vector =
+        max_size(max_size(C, larger_rank), c->qkv_bias ? qkv_width(c) : q_width(c) + k_width(c));
     take(s.sent_dout, sent * C);
     take(s.received_dout, received * C);
     take(m->dstream, N * C);
     take(m->dnormed, N * C);
     take(s.dh, 2 * hidden);
-    take(s.dgate_parts, R * ceil_div(c->expert_dim, 32));
+    take(s.dgate_parts, max_size(R * ceil_div(c->expert_dim, 32), gated_rows * ceil_div(shared_width(c), 32)));
+    take(s.dshared_gates, gated_rows);
+    take(s.dlatent_normed, N * larger_rank);
     take(s.dgates, N * K);
     take(s.dlogits, N * GRADIENT_PARTS * pitch);
     take(s.partial_dw, GRADIENT_PARTS * pitch * C);
-    take(s.dattended, N * q_width(c));
+    take(s.dattended, N * attended_width(c));
     take(s.dqkv, N * qkv_width(c));
     take(s.delta, B * c->heads * padded_length(m->plan->seq_len));
-    take(s.chunk_dw, ceil_div(N, CHUNK) * max_size(C, q_width(c) + k_width(c)));
+    take(s.chunk_dw, ceil_div(N, CHUNK) * widest_vector);
 }
 
 static Model *model_build(const Plan *plan, bool measure_only) {
@@ -251,8 +266,9 @@ static void *model_create(const Plan *plan) {
     Watchdog watchdog("taking the GPU's memory");
     Model *m = model_build(plan, false);
     const Layer &l = m->layers[0];
-    prepare_attention(m->attention, attention_of(l.attended, l.lse, l.rotated, l.qkv, plan->seq_len, m->c));
-    std::vector<float> rope_table(plan->seq_len * m->c->head_dim);
+    const Attention a = attention_of(l.attended, l.lse, l.rotated, l.qkv, plan->seq_len, m->c);
+    if (plan->train) prepare_attention(m->attention, with_gradients(a, m->s.dqkv, m->s.delta, m->s.dattended, m->c));
+    std::vector<float> rope_table(plan->seq_len * rotary_width(m->c));
     fill_rope_table(rope_table.data(), plan->seq_len, m->c);
     copy(m->rope_table, rope_table.data(), rope_table.size());
     zero(m->totals, totals_length(m->c));

@@ -2,7 +2,6 @@
 // operations, which cuDNN recognises and compiles into fused kernels for the current card. See docs/cudnn.md.
 #include "moe/cuda/cudnn_attention.h"
 #include <algorithm>
-#include <cmath>
 #include <cudnn_frontend.h>
 #include <memory>
 #include <stdexcept>
@@ -62,17 +61,28 @@ cudnnHandle_t handle_on(cudaStream_t stream) {
 // A graph knows each tensor by a unique id, under which it is given the address when it runs.
 enum Uid : int64_t { Q = 1, K, V, OUT, LSE, DOUT, DQ, DK, DV };
 
-// cuDNN orders the dimensions as (B, heads, T, head_dim), whatever their order in memory.
+int64_t pitch_of(Uid uid, const CudnnShape &s) {
+    switch (uid) {
+    case Q: return s.pitch.q;
+    case K: return s.pitch.k;
+    case V: return s.pitch.v;
+    case OUT: return s.pitch.out;
+    case DOUT: return s.pitch.dout;
+    case DQ: return s.pitch.dq;
+    case DK: return s.pitch.dk;
+    default: return s.pitch.dv;
+    }
+}
+
+// cuDNN orders the dimensions as (B, heads, T, size of a head), whatever their order in memory.
 Tensor_attributes &describe(Tensor_attributes &tensor, Uid uid, const CudnnShape &s) {
-    const int64_t B = int64_t(s.B), T = int64_t(s.T), D = int64_t(s.head_dim);
+    const int64_t B = int64_t(s.B), T = int64_t(s.T);
     const int64_t heads = int64_t(uid == K || uid == V || uid == DK || uid == DV ? s.kv_heads : s.heads);
-    const int64_t pitch = int64_t(uid == Q || uid == K        ? s.qk_pitch
-                                  : uid == V                  ? s.v_pitch
-                                  : uid == OUT || uid == DOUT ? s.heads * s.head_dim
-                                                              : s.dqkv_pitch);
+    const int64_t D = int64_t(uid == Q || uid == K || uid == DQ || uid == DK ? s.qk_dim : s.v_dim);
     tensor.set_uid(uid);
     if (uid == LSE)
         return tensor.set_data_type(fe::DataType_t::FLOAT).set_dim({B, heads, T, 1}).set_stride({heads * T, T, 1, 1});
+    const int64_t pitch = pitch_of(uid, s);
     // The kernels move 16 bytes at a time. cuDNN does not check that they can, and only the newest frontends do.
     if (pitch < heads * D || pitch % 8)
         throw std::runtime_error("a pitch of " + std::to_string(pitch) + " is under its row or not a multiple of 8");
@@ -86,10 +96,8 @@ std::shared_ptr<Tensor_attributes> input(Graph &graph, Uid uid, const CudnnShape
     return graph.tensor(describe(tensor, uid, s));
 }
 
-float softmax_scale(const CudnnShape &s) { return 1 / std::sqrt(float(s.head_dim)); }
-
 void define_forward(Graph &graph, const CudnnShape &s) {
-    auto options = fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(softmax_scale(s));
+    auto options = fe::graph::SDPA_attributes().set_causal_mask(true).set_attn_scale(s.scale);
     options.set_generate_stats(true);
     auto [out, lse] = graph.sdpa(input(graph, Q, s), input(graph, K, s), input(graph, V, s), options);
     describe(*out, OUT, s).set_output(true);
@@ -98,7 +106,7 @@ void define_forward(Graph &graph, const CudnnShape &s) {
 
 // By default cuDNN adds up dq with atomics. The deterministic algorithm does not, and needs more workspace instead.
 void define_backward(Graph &graph, const CudnnShape &s) {
-    auto options = fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(softmax_scale(s));
+    auto options = fe::graph::SDPA_backward_attributes().set_causal_mask(true).set_attn_scale(s.scale);
     options.set_deterministic_algorithm(true);
     auto [dq, dk, dv] = graph.sdpa_backward(input(graph, Q, s), input(graph, K, s), input(graph, V, s),
                                             input(graph, OUT, s), input(graph, DOUT, s), input(graph, LSE, s), options);
@@ -136,7 +144,7 @@ void *address(const void *input) { return const_cast<void *>(input); }
 std::string cudnn_attention_create(CudnnAttention **attention, const CudnnShape &shape, cudaStream_t stream) {
     *attention = nullptr;
     return cause_of_failure([&] {
-        if (!shape.B || !shape.T || !shape.heads || !shape.kv_heads || !shape.head_dim)
+        if (!shape.B || !shape.T || !shape.heads || !shape.kv_heads || !shape.qk_dim || !shape.v_dim)
             throw std::runtime_error("the shape has a size of 0");
         auto made = std::make_unique<CudnnAttention>();
         size_t forward = build(made->forward, define_forward, shape, handle_on(stream), "forward");

@@ -8,9 +8,12 @@
 // Every tensor but lse is bf16, with a row for each of the B * T tokens, in which the heads lie side by side.
 // A pitch is the number of elements from one token's row to the next's.
 struct CudnnShape {
-    size_t B, T, heads, kv_heads, head_dim;
-    size_t qk_pitch, v_pitch; // of q and k, and of v. Those of out and dout are heads x head_dim.
-    size_t dqkv_pitch;        // of dq, dk and dv
+    size_t B, T, heads, kv_heads;
+    size_t qk_dim, v_dim; // the size of a head of q and k, and of a head of v and out
+    float scale;          // of the scores
+    struct {
+        int q, k, v, out, dout, dq, dk, dv;
+    } pitch;
 };
 
 struct CudnnTensors {

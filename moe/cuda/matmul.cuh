@@ -16,11 +16,11 @@ template <class T> struct Matrix {
     size_t pitch;
 };
 
-// If `add`, the product is added to c. cuBLAS is column-major, so it sees the transposes, and computes c.T = b.T @ a.T.
+// The product is multiplied by alpha, and if `add`, added to c. cuBLAS is column-major, so it sees the transposes, and
+// computes c.T = b.T @ a.T.
 template <class Result>
 static void matmul(GemmForm form, Matrix<Result> c, bool add, Matrix<const bf16> a, Matrix<const bf16> b, size_t m,
-                   size_t n, size_t k) {
-    const float alpha = 1;
+                   size_t n, size_t k, float alpha = 1) {
     const float beta = add;
     if (!m || !n) return;
     if (!k) { // an empty sum, as for an expert without rows
@@ -37,6 +37,7 @@ static void matmul(GemmForm form, Matrix<Result> c, bool add, Matrix<const bf16>
 
 // The same for contiguous matrices.
 template <class Result>
-static void matmul(GemmForm form, Result *c, bool add, const bf16 *a, const bf16 *b, size_t m, size_t n, size_t k) {
-    matmul<Result>(form, {c, n}, add, {a, form == AT_B ? m : k}, {b, form == A_BT ? k : n}, m, n, k);
+static void matmul(GemmForm form, Result *c, bool add, const bf16 *a, const bf16 *b, size_t m, size_t n, size_t k,
+                   float alpha = 1) {
+    matmul<Result>(form, {c, n}, add, {a, form == AT_B ? m : k}, {b, form == A_BT ? k : n}, m, n, k, alpha);
 }

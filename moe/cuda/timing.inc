@@ -213,12 +213,10 @@ struct AttentionBench : Workbench {
         const size_t rows = B * c->heads * padded_length(T);
         const bf16 *qkv = noise(N * qkv_width(c), 2);
         const bf16 *rotated = c->qk_norm ? noise(N * rotated_width(c), 2) : qkv;
-        forward = attention_of(zeros<bf16>(N * q_width(c)), zeros<float>(rows), rotated, qkv, T, c);
-        backward = forward;
-        backward.dout = noise(N * q_width(c), 1);
-        backward.dqkv = zeros<bf16>(N * qkv_width(c));
-        backward.delta = zeros<float>(rows);
-        if (!measure_only) prepare_attention(plan, forward);
+        forward = attention_of(zeros<bf16>(N * attended_width(c)), zeros<float>(rows), rotated, qkv, T, c);
+        const bf16 *dout = noise(N * attended_width(c), 1);
+        backward = with_gradients(forward, zeros<bf16>(N * qkv_width(c)), zeros<float>(rows), dout, c);
+        if (!measure_only) prepare_attention(plan, backward);
     }
     ~AttentionBench() {
         finish_work();
@@ -257,22 +255,22 @@ static __global__ void difference_kernel(float *squares, const bf16 *got, const 
 // Dies unless two routes, each of which has run, agree but for rounding. Rounding makes a relative error of a few parts
 // in 2^8, in L2 norm.
 static void compare_attention(const AttentionBench &got, AttentionBench &want, const Config *c) {
-    const size_t N = got.B * got.forward.T, Q = q_width(c), KV = k_width(c), W = qkv_width(c);
+    const size_t N = got.B * got.forward.T;
     float *squares = want.zeros<float>(2 * N);
-    auto compare = [&](const char *name, const bf16 *a, const bf16 *b, size_t pitch, size_t width) {
+    auto compare = [&](const char *name, Heads<bf16> a, Heads<bf16> b, size_t width) {
         double *totals = want.zeros<double>(2);
         double sums[2];
-        launch(difference_kernel, ceil_div(N, WARPS), BLOCK, squares, a, b, N, pitch, width);
+        launch(difference_kernel, ceil_div(N, WARPS), BLOCK, squares, a.at, b.at, N, a.pitch, width);
         for (size_t i = 0; i < 2; i++) add_to_total(totals + i, squares + i * N, N);
         copy(sums, totals, 2);
         finish_work();
         const double error = sqrt(sums[0] / sums[1]);
         if (!(error <= 0x1p-5)) die("its %s differs from that of our kernels by %.2g of its size", name, error);
     };
-    compare("output", got.forward.out, want.forward.out, Q, Q);
-    compare("dq", got.backward.dqkv, want.backward.dqkv, W, Q);
-    compare("dk", got.backward.dqkv + Q, want.backward.dqkv + Q, W, KV);
-    compare("dv", got.backward.dqkv + Q + KV, want.backward.dqkv + Q + KV, W, KV);
+    compare("output", got.forward.out, want.forward.out, attended_width(c));
+    compare("dq", got.backward.dq, want.backward.dq, q_width(c));
+    compare("dk", got.backward.dk, want.backward.dk, k_width(c));
+    compare("dv", got.backward.dv, want.backward.dv, v_width(c));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

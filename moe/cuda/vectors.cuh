@@ -258,17 +258,17 @@ struct LazySum {
 // If `count` is set, it points to the true number of tokens, which only the card knows.
 template <int SLOTS>
 static __global__ __launch_bounds__(ROW_THREADS, 1) void combine_kernel(bf16 *out, LazySum sum, const int *count,
-                                                                        RowGrid g) {
+                                                                        float factor, RowGrid g) {
     const size_t n = g.row();
     const int c = g.channel();
-    if (c < g.C && (!count || n < *count)) store(out + n * g.C + c, sum.at<SLOTS>(n, c, g.C));
+    if (c < g.C && (!count || n < *count)) store(out + n * g.C + c, sum.at<SLOTS>(n, c, g.C) * factor);
 }
 
-// Writes a LazySum to memory, for a reader that cannot compute it, such as NCCL or cuBLAS.
-static void combine(bf16 *out, LazySum sum, size_t N, size_t C, const int *count = nullptr) {
+// Writes factor * sum to memory, for a reader that cannot compute it, such as NCCL or cuBLAS.
+static void combine(bf16 *out, LazySum sum, size_t N, size_t C, const int *count = nullptr, float factor = 1) {
     const RowGrid g(C);
     sum.with_slots(
-        [&](auto slots) { launch(combine_kernel<slots.value>, g.blocks(N), g.threads, out, sum, count, g); });
+        [&](auto slots) { launch(combine_kernel<slots.value>, g.blocks(N), g.threads, out, sum, count, factor, g); });
 }
 
 // Returns x[rows], as a sum of one row for each token.

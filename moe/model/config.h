@@ -81,6 +81,8 @@ typedef struct {
     size_t prediction_layers; // for multi-token prediction, which its files have after the layers that we read
 } Config;
 
+#define LATENT_EPS 1e-6f // of latent attention's two norms, as in transformers
+
 // Sets each factor and count of groups that is still 0 to 1, so that a Config need name only what is special about it.
 static inline Config with_neutral_values(Config c) {
     double *factors[] = {&c.rotary_fraction, &c.routed_scale, &c.embedding_scale, &c.residual_scale, &c.logit_divisor};

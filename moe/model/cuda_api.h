@@ -5,6 +5,7 @@
 #include "moe/model/config.h"
 #include "moe/model/kernel_choices.h"
 #include "moe/model/plan.h"
+#include "moe/model/rope.h"
 #include "moe/model/sharding.h"
 
 enum { MAX_GPU_EXPERTS = 512, MAX_GPU_TOP_K = 16 };
@@ -78,6 +79,26 @@ const Cuda *cuda_model(void);
 static inline const Cuda *cuda_model(void) { return NULL; }
 #endif
 
+// Attention has kernels for heads of 32, 64 and 128. Under latent attention, those of q and k may also be half as wide
+// again as those of v. RoPE's kernels take eight pairs of channels at a time.
+static inline Text gpu_head_problem(const Config *c) {
+    const size_t qk = qk_head_dim(c);
+    const size_t v = v_head_dim(c);
+    const size_t turned = rotary_width(c);
+    const bool has_kernel = (v == 32 || v == 64 || v == 128) && (qk == v || qk == v + v / 2);
+    if (!c->kv_rank) {
+        if (!has_kernel) return text("heads of %zu have no GPU kernel; make --head-dim 32, 64 or 128", qk);
+        if (turned % 16 == 0) return text("%s", "");
+        return text("RoPE on a GPU turns a multiple of 16 channels, not %zu; use --rotary-fraction %g", turned,
+                    (double)round_up(turned, 16) / (double)qk);
+    }
+    const size_t nearest = v <= 32 ? 32 : v <= 64 ? 64 : 128;
+    const Text remedy = text("use --head-dim %zu --rope-dim %zu --v-dim %zu", nearest, nearest / 2, nearest);
+    if (!has_kernel) return text("heads of %zu for q and k, with %zu for v, have no GPU kernel; %s", qk, v, remedy.s);
+    if (turned % 16) return text("RoPE on a GPU turns a multiple of 16 channels, not %zu; %s", turned, remedy.s);
+    return text("%s", "");
+}
+
 // Returns why the kernels cannot compute a model, with the remedy; or "".
 static inline Text gpu_shape_problem(const Config *c) {
     const struct {
@@ -85,18 +106,18 @@ static inline Text gpu_shape_problem(const Config *c) {
         size_t width;
     } widths[] = {{.flag = "dim", .width = c->dim},
                   {.flag = "expert-dim", .width = c->expert_dim},
-                  {.flag = "dense-dim", .width = c->dense_dim}};
-    const bool multiplied =
-        c->embedding_scale != 1 || c->attention_scale || c->residual_scale != 1 || c->logit_divisor != 1;
-    if (c->kv_rank || c->qkv_bias || c->shared_gate || c->rotary_fraction != 1 || c->expert_groups > 1 || multiplied ||
-        c->shared_dim || (c->selection_bias && c->router == SOFTMAX_SCORES))
-        return text("a part of this model has no GPU kernel; change the model");
-    if (c->head_dim != 32 && c->head_dim != 64 && c->head_dim != 128)
-        return text("heads of %zu have no GPU kernel; make --head-dim 32, 64 or 128", c->head_dim);
+                  {.flag = "dense-dim", .width = c->dense_dim},
+                  {.flag = "kv-rank", .width = c->kv_rank},
+                  {.flag = "q-rank", .width = c->q_rank}};
+    const Text of_heads = gpu_head_problem(c);
+    if (*of_heads.s) return of_heads;
     for (size_t i = 0; i < LENGTH(widths); i++)
         if (widths[i].width % 8)
             return text("widths on a GPU are multiples of 8; change --%s from %zu to %zu", widths[i].flag,
                         widths[i].width, round_up(widths[i].width, 8));
+    if (c->shared_dim % 8)
+        return text("widths on a GPU are multiples of 8; change the shared expert's in the config from %zu to %zu",
+                    c->shared_dim, round_up(c->shared_dim, 8));
     if (c->experts > MAX_GPU_EXPERTS || c->top_k > MAX_GPU_TOP_K)
         return text("a GPU routes to at most %d of %d experts; lower --top-k or --experts", MAX_GPU_TOP_K,
                     MAX_GPU_EXPERTS);

@@ -10,6 +10,13 @@ static inline size_t rotary_width(const Config *c) {
     return c->kv_rank ? c->rope_dim : (size_t)((double)c->head_dim * c->rotary_fraction);
 }
 
+// DeepSeek's matrices give each of RoPE's pairs as neighbours, while we rotate the pairs' first channels with their
+// second. This returns where our channel i comes from, among the `width` that are turned.
+ALSO_IN_KERNELS static inline size_t rotary_source(size_t i, size_t width, bool interleaved) {
+    if (!interleaved) return i;
+    return i < width / 2 ? 2 * i : 2 * (i - width / 2) + 1;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Scaled RoPE. To reach sequences `factor` times as long, each kind slows a pair of channels down by that factor. They
 // differ in which pairs are spared, since the fast ones tell neighbouring tokens apart. A model from flags has none.

@@ -1,5 +1,5 @@
 // The GPU's self-check, which a run makes as it starts. A small model takes one training step on the GPUs of all ranks,
-// and the same step on the CPU of each, and the results must agree. The model has the run's family, head size, kernels
+// and the same step on the CPU of each, and the results must agree. The model has the run's switches, heads, kernels
 // and layout of ranks, so the step also uses each of the run's NCCL communicators.
 #pragma once
 #include "moe/base/base.h"
@@ -23,9 +23,17 @@ static Plan small_plan(const Plan *run, Layout layout) {
     c.dense_dim = 72;
     c.top_k = min_size(c.top_k, 3);
     c.shared_experts = min_size(c.shared_experts, 1);
+    if (c.shared_dim) c.shared_dim = 56;
+    if (c.kv_rank) c.kv_rank = 40;
+    if (c.q_rank) c.q_rank = 24;
     if (c.experts) {
         c.experts = round_up(6, run->layout.ep);
         c.expert_dim = 40;
+    }
+    if (c.expert_groups > 1) {
+        c.expert_groups = 4;
+        c.top_groups = 2;
+        while (c.experts % c.expert_groups) c.experts += run->layout.ep;
     }
     c.routed_scale = fmin(c.routed_scale, 3); // more would drown the routing channels, which are described below
     c.dim = 192 + round_up(c.experts + 1, 8);
@@ -53,10 +61,22 @@ static Plan small_plan(const Plan *run, Layout layout) {
 // embedding fills them with the token's preference for each expert, no layer writes to them, and the router reads
 // little else.
 
+// Under group-limited routing, a token ranks the experts by taking one from each group in turn, starting at its
+// favourite. So its best experts are in different groups, and the limit changes its choice. Any of the first places
+// may then be the runner-up, so each has a wide margin over the next.
+static float preference_among_groups(size_t expert, size_t favourite, const Config *c) {
+    const size_t groups = c->expert_groups;
+    const size_t size = c->experts / groups;
+    const size_t group = (expert / size + groups - favourite / size) % groups;
+    const size_t turn = (expert % size + size - favourite % size) % size;
+    return fmaxf(2 - 0.5f * (float)(turn * groups + group), -2);
+}
+
 // A token prefers K consecutive experts, by a wide margin over the runner-up that follows them. The first of them is
 // below `spread`. It is the smaller of two random draws, so that the experts' loads are uneven.
 static float expert_preference(size_t token, size_t expert, size_t spread, const Config *c) {
     const size_t favourite = min_size(random_bits(1, token) % spread, random_bits(2, token) % spread);
+    if (c->expert_groups > 1) return preference_among_groups(expert, favourite, c);
     const size_t place = (expert + c->experts - favourite) % c->experts;
     if (place < c->top_k) return 1 + 0.5f * (float)(c->top_k - place - 1) / (float)c->top_k;
     return place == c->top_k ? -0.5f : -2;
@@ -71,17 +91,21 @@ static float stable_routing_weight(const Tensor *t, size_t i, size_t spread, con
     const float scaled_by_fan_in = normal / sqrtf((float)t->cols);
     if (IS_TENSOR(t, router)) return (float)(row == col) + 0.03f * scaled_by_fan_in;
 
-    // A large bias against the last expert sends its tokens to their runner-up, which shows that the bias is applied.
-    if (IS_TENSOR(t, router_bias) && i == E - 1 && c->top_k < E) return -1;
+    // A large bias against the last expert, or the last group, sends its tokens to their runner-up, which shows that
+    // the bias is applied.
+    const size_t shunned = c->expert_groups > 1 ? E / c->expert_groups : 1;
+    if (IS_TENSOR(t, router_bias)) return i >= E - shunned && c->top_k <= E - shunned ? -1 : 0;
 
+    // Granite's multipliers must not let the layers drown the routing channels.
     switch (t->init) {
     case UNIT_NORMAL: // the embedding
-        return col < E ? expert_preference(row, col, spread, c) : normal;
+        return (col < E ? expert_preference(row, col, spread, c) : normal) / (float)c->embedding_scale;
     case DEPTH_SCALED: // the matrices that write to the residual stream
-        return row % c->dim < E ? 0 : scaled_by_fan_in;
+        return row % c->dim < E ? 0 : scaled_by_fan_in / (float)fmax(c->residual_scale, 1);
     case ONES: // the norms' gains; a tied head has large weights, so the final norm scales its input down
         return (row < E ? 1 : 1 + 0.1f * normal) * (t->place == OUTER && c->tie_embeddings ? 0.125f : 1);
-    case ZEROS: return 0.005f * normal;
+    case ZEROS: // the biases of q, k and v
+        return 0.3f * normal;
     default: return scaled_by_fan_in;
     }
 }

@@ -83,7 +83,7 @@ void card_rope(float *out, float *dout, float *dw, const float *qkv, const float
     Buffers b;
     const size_t W = qkv_width(c), QK = q_width(c) + k_width(c);
     const size_t gains = qk_norm_width(c, q_width(c)) + qk_norm_width(c, k_width(c));
-    std::vector<float> table(T * c->head_dim);
+    std::vector<float> table(T * rotary_width(c));
     fill_rope_table(table.data(), T, c);
     const float *rope_table = b.in<float>(table.data(), table.size());
     const float *gain = b.in<float>(w, gains);
@@ -101,18 +101,50 @@ void card_attention(int route, float *out, float *dqkv, const float *dout, const
     const size_t N = B * T;
     const size_t rows = B * c->heads * padded_length(T);
     const bf16 *x = b.in<bf16>(qkv, N * qkv_width(c));
-    Attention a = attention_of(b.out<bf16>(out, N * q_width(c)), b.scratch<float>(rows), x, x, T, c);
+    const Attention forward = attention_of(b.out<bf16>(out, N * attended_width(c)), b.scratch<float>(rows), x, x, T, c);
+    const Attention backward = with_gradients(forward, b.out<bf16>(dqkv, N * qkv_width(c)), b.scratch<float>(rows),
+                                              b.in<bf16>(dout, N * attended_width(c)), c);
     AttentionPlan plan =
         plan_attention(b.arena, (AttentionRoute)route, c, route == RECOMPUTED_DS ? B : min_size(B, 2), T);
     plan.capacity = B;
-    prepare_attention(plan, a);
-    attention_forward(plan, a, B, true);
-    a.dout = b.in<bf16>(dout, N * q_width(c));
-    a.dqkv = b.out<bf16>(dqkv, N * qkv_width(c));
-    a.delta = b.scratch<float>(rows);
-    attention_backward(plan, a, B);
+    prepare_attention(plan, backward);
+    attention_forward(plan, forward, B, true);
+    attention_backward(plan, backward, B);
     finish_work();
     free_attention(plan);
+}
+
+void card_bias(float *x, float *dbias, bool add, const float *bias, const float *dx, size_t N, size_t W) {
+    Buffers b;
+    bias_forward(b.out<bf16>(x, N * W), b.in<float>(bias, W), N, W);
+    bias_backward(b.out<float>(dbias, W), add, b.scratch<float>(ceil_div(N, CHUNK) * W), b.in<bf16>(dx, N * W), N, W);
+}
+
+void card_multiply(float *x, double factor, size_t N, size_t C) {
+    Buffers b;
+    multiply(b.out<bf16>(x, N * C), factor, N, C);
+}
+
+void card_latent(float *qkv, CardLatent dparts, CardLatent parts, const float *dqkv, size_t N, const Config *c) {
+    Buffers b;
+    const size_t W = qkv_width(c);
+    const RowGrid g(W);
+    auto on_card = [&](CardLatent t) {
+        return latent_parts(b.out<bf16>(t.q, N * q_width(c)), b.out<bf16>(t.expanded, N * expanded_width(c)),
+                            b.out<bf16>(t.kr, N * c->rope_dim), c);
+    };
+    launch(latent_forward_kernel, g.blocks(N), g.threads, b.out<bf16>(qkv, N * W), on_card(parts), g);
+    launch(latent_backward_kernel, g.blocks(N), g.threads, on_card(dparts), b.in<bf16>(dqkv, N * W), g);
+}
+
+void card_shared_gate(CardSharedGate t, bool add, size_t N, size_t C) {
+    Buffers b;
+    float *gates = b.out<float>(t.gates, N);
+    const bf16 *x = b.in<bf16>(t.x, N * C);
+    const float *w = b.in<float>(t.w, C);
+    shared_gate_forward(gates, x, w, N, C);
+    shared_gate_backward(b.out<bf16>(t.dx, N * C), b.out<float>(t.dw, C), add, b.scratch<float>(ceil_div(N, CHUNK) * C),
+                         b.in<float>(t.dgates, N), gates, x, w, N, C);
 }
 
 void card_router(CardRouter t, float aux_weight, float z_weight, size_t B, size_t T, const Config *c) {
@@ -182,6 +214,7 @@ void card_experts(CardExperts t, CardMethod how, size_t skip, size_t N, const Co
                  .copies = b.scratch<bf16>(R * C)};
     for (Tiling &tiling : e.kernels.tiling) tiling = how.tiling;
     e.max_blocks = how.blocks;
+    e.scale = (float)c->residual_scale;
 
     experts_up(e, x);
     experts_down(y, e);

@@ -31,6 +31,21 @@ void card_rope(float *out, float *dout, float *dw, const float *qkv, const float
 void card_attention(int route, float *out, float *dqkv, const float *dout, const float *qkv, size_t B, size_t T,
                     const Config *c);
 
+void card_bias(float *x, float *dbias, bool add, const float *bias, const float *dx, size_t N, size_t W);
+void card_multiply(float *x, double factor, size_t N, size_t C);
+
+// Puts qkv together from the outputs of latent attention's projections, and takes dqkv apart into their gradients.
+typedef struct {
+    float *q, *expanded, *kr;
+} CardLatent;
+void card_latent(float *qkv, CardLatent dparts, CardLatent parts, const float *dqkv, size_t N, const Config *c);
+
+typedef struct {
+    float *gates, *dx, *dw;
+    const float *x, *w, *dgates;
+} CardSharedGate;
+void card_shared_gate(CardSharedGate t, bool add, size_t N, size_t C);
+
 typedef struct {
     float *logits, *gates, *dx, *dw;
     int *ids;

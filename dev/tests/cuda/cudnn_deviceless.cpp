@@ -1,5 +1,5 @@
-// cudnn_deviceless ARCH B T HEADS KV_HEADS HEAD_DIM: builds the trainer's attention graphs with the real cuDNN, for a
-// card that is not there, and prints the bytes of their workspace, or else the cause of the refusal.
+// cudnn_deviceless ARCH B T HEADS KV_HEADS QK_DIM V_DIM: builds the trainer's attention graphs with the real cuDNN, for
+// a card that is not there, and prints the bytes of their workspace, or else the cause of the refusal.
 //
 // A handle needs a card, but cuDNN can also plan from a description of one. The linker's --wrap sends the calls that
 // concern the handle or the card here, so that the object file under test is the very one in the trainer.
@@ -92,10 +92,10 @@ static bool load_properties() {
 
 int main(int argc, char **argv) {
     for (const Card &known : cards)
-        if (argc == 7 && known.arch == atoi(argv[1])) card = &known;
+        if (argc == 8 && known.arch == atoi(argv[1])) card = &known;
     if (!card || !load_properties()) {
         fputs(card ? "cuDNN does not accept the description of the card\n"
-                   : "Usage: cudnn_deviceless ARCH B T HEADS KV_HEADS HEAD_DIM\n",
+                   : "Usage: cudnn_deviceless ARCH B T HEADS KV_HEADS QK_DIM V_DIM\n",
               stderr);
         return 2;
     }
@@ -104,9 +104,14 @@ int main(int argc, char **argv) {
     shape.T = atoi(argv[3]);
     shape.heads = atoi(argv[4]);
     shape.kv_heads = atoi(argv[5]);
-    shape.head_dim = atoi(argv[6]);
-    shape.qk_pitch = (shape.heads + shape.kv_heads) * shape.head_dim;
-    shape.v_pitch = shape.dqkv_pitch = (shape.heads + 2 * shape.kv_heads) * shape.head_dim;
+    shape.qk_dim = atoi(argv[6]);
+    shape.v_dim = atoi(argv[7]);
+    shape.scale = 0.125f;
+    const int qk_width = int((shape.heads + shape.kv_heads) * shape.qk_dim);
+    auto &pitch = shape.pitch;
+    pitch.q = pitch.k = qk_width;
+    pitch.v = pitch.dq = pitch.dk = pitch.dv = qk_width + int(shape.kv_heads * shape.v_dim);
+    pitch.out = pitch.dout = int(shape.heads * shape.v_dim);
     CudnnAttention *attention = nullptr;
     std::string cause = cudnn_attention_create(&attention, shape, nullptr);
     if (cause.empty()) printf("%zu\n", cudnn_workspace_size(attention));

@@ -161,9 +161,10 @@ def test_roofline(tmp_path):
 
 
 def test_attention_main_loops(tmp_path):
-    succeeded(simulate(f"{ROOT}/test_moe cuda_attention", tmp_path, GPUSIM_STATS=tmp_path / "stats"))
+    tests = "cuda_attention cuda_attention_with_narrower_values"
+    succeeded(simulate(f"{ROOT}/test_moe {tests}", tmp_path, GPUSIM_STATS=tmp_path / "stats"))
     check_main_loops(
-        [k for counts in json_lines(tmp_path / "stats") for k in counts["kernels"]], "_kernel<Pass<", 3 * 3 + 2
+        [k for counts in json_lines(tmp_path / "stats") for k in counts["kernels"]], "_kernel<Pass<", 6 * 3 + 2
     )
 
 

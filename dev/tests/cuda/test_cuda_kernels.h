@@ -118,24 +118,34 @@ TEST(cuda_rmsnorm) {
     }
 }
 
+// The last four have a partial rotary, and then latent attention's three sizes of head.
 TEST(cuda_rope) {
-    static const size_t shapes[][5] = {{0, 3, 2, 1, 32}, {1, 1, 1, 1, 32}, {3, 7, 3, 1, 64}, {2, 9, 30, 6, 128}};
+    static const struct {
+        size_t B, T;
+        Config c;
+    } shapes[] = {
+        {0, 3, {.heads = 2, .kv_heads = 1, .head_dim = 32}},
+        {1, 1, {.heads = 1, .kv_heads = 1, .head_dim = 32}},
+        {3, 7, {.heads = 3, .kv_heads = 1, .head_dim = 64}},
+        {2, 9, {.heads = 30, .kv_heads = 6, .head_dim = 128}},
+        {2, 9, {.heads = 4, .kv_heads = 2, .head_dim = 64, .rotary_fraction = 0.25}},
+        {3, 7, {.heads = 9, .kv_heads = 3, .kv_rank = 8, .head_dim = 32, .rope_dim = 16, .v_dim = 32}},
+        {1, 5, {.heads = 2, .kv_heads = 2, .kv_rank = 8, .head_dim = 16, .rope_dim = 80, .v_dim = 64}},
+        {2, 9, {.heads = 3, .kv_heads = 3, .kv_rank = 8, .head_dim = 128, .rope_dim = 64, .v_dim = 128}},
+    };
     open_card();
     for (size_t i = 0; i < 3 * LENGTH(shapes); i++) {
-        const size_t *s = shapes[i / 3], T = s[1], N = s[0] * T;
-        Config c = {.heads = s[2],
-                    .kv_heads = s[3],
-                    .head_dim = s[4],
-                    .rope_theta = 500,
-                    .rotary_fraction = 1,
-                    .norm_eps = 0.1,
-                    .qk_norm = (QkNorm)(i % 3)};
+        const size_t T = shapes[i / 3].T, N = shapes[i / 3].B * T;
+        Config c = with_neutral_values(shapes[i / 3].c);
+        c.rope_theta = 500;
+        c.norm_eps = 0.1;
+        c.qk_norm = (QkNorm)(i % 3);
         size_t W = qkv_width(&c);
-        size_t QK = W - k_width(&c);
+        size_t QK = q_width(&c) + k_width(&c);
         size_t gains = qk_norm_width(&c, q_width(&c)) + qk_norm_width(&c, k_width(&c));
         float *qkv = random_bf16(N * W, 1);
         float *w = c.qk_norm ? random_floats(gains) : NULL;
-        float *turns = nans(T * c.head_dim);
+        float *turns = nans(T * rotary_width(&c));
         float *out = nans(N * W);
         float *dout = random_bf16(N * W, 1);
         float *dw = random_floats(gains);
@@ -158,16 +168,16 @@ enum { RECOMPUTED_DS, STORED_DS, BY_CUDNN };
 static void check_card_attention(int route, const float *qkv, size_t B, size_t T, const Config *c) {
     size_t N = B * T;
     size_t W = qkv_width(c);
-    size_t Q = q_width(c);
-    float *dout = random_bf16(N * Q, 1);
-    float *got = nans(N * Q);
+    size_t A = attended_width(c);
+    float *dout = random_bf16(N * A, 1);
+    float *got = nans(N * A);
     float *got_dqkv = nans(N * W);
     card_attention(route, got, got_dqkv, dout, qkv, B, T, c);
 
-    float *out = nans(N * Q);
+    float *out = nans(N * A);
     float *dqkv = nans(N * W);
     cpu_attention(out, dqkv, dout, qkv, B, T, c);
-    for (size_t n = 0; n < N; n++) check_like("out", got + n * Q, out + n * Q, Q, 2 * BF16); // P, and out
+    for (size_t n = 0; n < N; n++) check_like("out", got + n * A, out + n * A, A, 2 * BF16); // P, and out
     check_like("dqkv", got_dqkv, dqkv, N * W, 3 * BF16);                                     // out, dS, and dqkv
 }
 
@@ -182,6 +192,19 @@ TEST(cuda_attention) {
         if (!testing_cudnn()) check_card_attention(RECOMPUTED_DS, qkv, B, T, &c);
         if (!testing_cudnn() && c.head_dim == 128) check_card_attention(STORED_DS, qkv, B, T, &c);
         if (testing_cudnn() && T > 1 && c.heads * T % 4 == 0) check_card_attention(BY_CUDNN, qkv, B, T, &c);
+    }
+}
+
+// Latent attention's heads of (48, 32), (96, 64) and (192, 128), with a scale that is not 1 / sqrt(D).
+TEST(cuda_attention_with_narrower_values) {
+    static const size_t shapes[][4] = {{3, 12, 3, 1}, {1, 162, 2, 2}};
+    open_card();
+    for (size_t i = 0; i < 3 * LENGTH(shapes); i++) {
+        const size_t *s = shapes[i / 3], B = s[0], T = s[1], D = (size_t)32 << i % 3;
+        const Config c = {
+            .heads = s[2], .kv_heads = s[3], .head_dim = D, .rope_dim = D / 2, .v_dim = D, .attention_scale = 0.06};
+        const float *qkv = random_bf16(B * T * qkv_width(&c), 1.2f);
+        check_card_attention(testing_cudnn() ? BY_CUDNN : RECOMPUTED_DS, qkv, B, T, &c);
     }
 }
 
@@ -209,6 +232,103 @@ TEST(cuda_attention_whose_top_score_keeps_rising) {
     card_attention(RECOMPUTED_DS, got, nans(T * W), random_bf16(T * 64, 1), qkv, 1, T, &c);
     cpu_attention(out, NULL, NULL, qkv, 1, T, &c);
     for (size_t t = 0; t < T; t++) check_like("out", got + t * 64, out + t * 64, 64, 2 * BF16);
+}
+
+TEST(cuda_bias_and_multiply) {
+    static const size_t shapes[][2] = {{0, 8}, {1, 8}, {37, 264}, {3, 4104}};
+    open_card();
+    for (size_t i = 0; i < LENGTH(shapes); i++) {
+        const size_t N = shapes[i][0], W = shapes[i][1];
+        const bool add = i % 2 == 0;
+        const float *bias = random_floats(W);
+        const float *dx = random_bf16(N * W, 1);
+        float *x = random_bf16(N * W, 1);
+        float *dbias = random_floats(W);
+        float *got = copy_of(x, N * W);
+        float *got_dbias = copy_of(dbias, W);
+        if (!add) memset(dbias, 0, W * sizeof *dbias);
+        card_bias(got, got_dbias, add, bias, dx, N, W);
+        bias_forward(x, bias, N, W);
+        bias_backward(dbias, dx, N, W);
+        check_like("x", got, x, N * W, BF16);
+        check_like("dbias", got_dbias, dbias, W, FP32);
+
+        x = copy_of(got, N * W);
+        card_multiply(got, 1.7, N, W);
+        multiply(x, 1.7, N, W, W);
+        check_like("x * factor", got, x, N * W, BF16);
+    }
+}
+
+static void check_rounded(const char *what, const float *got, const float *want, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (got[i] != round_to_bf16(want[i])) fail("%s[%zu] is %g, not %g", what, i, got[i], want[i]);
+}
+
+// The CPU keeps kr, and its gradient, at the end of each token's latent.
+static float *kr_of(const float *latents, size_t N, const Config *c) {
+    const size_t R = c->rope_dim;
+    float *kr = nans(N * R);
+    for (size_t n = 0; n < N; n++) memcpy(kr + n * R, latents + n * (c->kv_rank + R) + c->kv_rank, R * sizeof *kr);
+    return kr;
+}
+
+// These kernels only copy, but for kr's gradient, so each value must be the CPU's own after rounding.
+TEST(cuda_latent_attention) {
+    static const char *const shapes[] = {"--heads 6 --kv-heads 3 --head-dim 32 --rope-dim 16 --v-dim 32",
+                                         "--heads 9 --kv-heads 9 --head-dim 128 --rope-dim 64 --v-dim 128",
+                                         "--heads 1 --head-dim 16 --rope-dim 48 --v-dim 64"};
+    const size_t N = 5;
+    open_card();
+    for (size_t i = 0; i < 2 * LENGTH(shapes); i++) {
+        Run *run = small_run(text("--kv-rank 8 %s", shapes[i / 2]).s);
+        Config *c = &run->setup.plan.config;
+        c->rope_interleaved = i % 2;
+        Model *m = model_of(run);
+        Layer *l = &m->layers[0];
+        const size_t W = qkv_width(c), Q = q_width(c), X = expanded_width(c), R = c->rope_dim;
+        memcpy(l->attn_in, random_floats(N * c->dim), N * c->dim * sizeof(float));
+        memcpy(m->s.dqkv, random_bf16(N * W, 1), N * W * sizeof(float));
+
+        latent_forward(m, l, N);
+        const CardLatent parts = {.q = copy_of(m->s.latent_q, N * Q),
+                                  .expanded = copy_of(m->s.expanded, N * X),
+                                  .kr = kr_of(l->kv_latent, N, c)};
+        const CardLatent dparts = {.q = nans(N * Q), .expanded = nans(N * X), .kr = nans(N * R)};
+        float *qkv = nans(N * W);
+        card_latent(qkv, dparts, parts, m->s.dqkv, N, c);
+        latent_backward(m, l, N);
+        check_rounded("qkv", qkv, l->qkv, N * W);
+        check_rounded("dq", dparts.q, m->s.latent_q, N * Q);
+        check_rounded("dexpanded", dparts.expanded, m->s.expanded, N * X);
+        check_rounded("dkr", dparts.kr, kr_of(m->s.dlatent, N, c), N * R);
+    }
+}
+
+TEST(cuda_shared_gate) {
+    static const size_t shapes[][2] = {{0, 8}, {1, 8}, {37, 264}, {3, 4104}};
+    open_card();
+    for (size_t i = 0; i < LENGTH(shapes); i++) {
+        const size_t N = shapes[i][0], C = shapes[i][1];
+        const bool add = i % 2 == 0;
+        const Parameter w = {.data = random_floats(C), .grad = random_floats(C)};
+        Layer l = {.w = {.shared_gate = w}, .mlp_in = random_bf16(N * C, 1 / sqrtf((float)C)), .shared_gates = nans(N)};
+        Model m = {.dnormed = random_bf16(N * C, 0.2f), .s = {.dshared_logits = nans(N)}};
+        const Experts mlp = {.C = C, .H = 1, .dgate_parts = random_floats(N)};
+        const CardSharedGate got = {.gates = nans(N),
+                                    .dx = copy_of(m.dnormed, N * C),
+                                    .dw = copy_of(w.grad, C),
+                                    .x = l.mlp_in,
+                                    .w = w.data,
+                                    .dgates = mlp.dgate_parts};
+        if (!add) memset(w.grad, 0, C * sizeof(float));
+        card_shared_gate(got, add, N, C);
+        shared_gate_forward(&l, N, C);
+        shared_gate_backward(&m, &l, &mlp, N);
+        check_like("gates", got.gates, l.shared_gates, N, FP32);
+        check_like("dx", got.dx, m.dnormed, N * C, BF16);
+        check_like("dw", got.dw, w.grad, C, FP32);
+    }
 }
 
 static CardRouter route_on_card(const float *x, const float *w, const float *bias, size_t B, size_t T,
@@ -280,6 +400,30 @@ TEST(cuda_router) {
     }
 }
 
+// Under both kinds of score, with and without a bias. The groups are of one expert, of several, and more than a warp.
+TEST(cuda_router_with_groups_and_bias) {
+    static const size_t shapes[][4] = {// experts, top-k, groups, top groups
+                                       {6, 2, 1, 1},
+                                       {12, 3, 4, 2},
+                                       {5, 2, 5, 3},
+                                       {256, 8, 8, 4},
+                                       {140, 5, 70, 3}};
+    const size_t N = 19, C = 24;
+    open_card();
+    for (size_t i = 0; i < 4 * LENGTH(shapes); i++) {
+        const size_t *s = shapes[i / 4], E = s[0], K = s[1];
+        Config c = router_config(family_named(i % 2 ? "glm4_moe" : "mixtral"), 1, E, K);
+        c.dim = C;
+        c.expert_groups = s[2];
+        c.top_groups = s[3];
+        const float *bias = i % 4 < 2 ? random_bf16(E, 0.1f) : NULL;
+        const CardRouter t = route_on_card(random_bf16(N * C, 0.3f), random_floats(E * C), bias, 1, N, &c);
+        const Routing r = {.logits = t.logits, .ids = (int *)nans(N * K)};
+        router_choose(r, bias, N, &c);
+        CHECK(same_bits(t.ids, r.ids, N * K));
+    }
+}
+
 // One token, whose logits are these.
 static CardRouter route_logits(const float *logits, int family, size_t E, size_t K) {
     Config c = router_config(family, 1, E, K);
@@ -338,7 +482,7 @@ static void check_card_experts(bool add, const size_t *loads, size_t E, size_t C
                 left--;
             }
         }
-    const Config c = {.dim = C, .expert_dim = H, .experts = E, .top_k = K};
+    const Config c = {.dim = C, .expert_dim = H, .experts = E, .top_k = K, .residual_scale = add ? 1 : 0.6};
     CardExperts want = {.out = nans(N * C),
                         .dx = nans(N * C),
                         .dgates = nans(N * K),
@@ -357,7 +501,7 @@ static void check_card_experts(bool add, const size_t *loads, size_t E, size_t C
         want.ddown = take(E * down, sizeof(float));
     }
     Experts e = {.rows = cpu_rows(ids, want.gates, N, K, E),
-                 .scale = 1,
+                 .scale = (float)c.residual_scale,
                  .up = {.data = (float *)want.up, .grad = want.dup},
                  .down = {.data = (float *)want.down, .grad = want.ddown},
                  .C = C,

@@ -7,15 +7,30 @@
 
 #define CUDA_MODEL "--layers 2 --dim 64 --heads 2 --kv-heads 1 --vocab 67 --experts 8 --top-k 2 --expert-dim 40 "
 
-// The variants of small_models.h, in sizes that the kernels take. Between them they have every width of a head.
+// The variants of small_models.h, in sizes that the kernels take. Between them they have every size of a head. The
+// config of qwen2_moe has a shared expert that is no whole number of experts wide.
 static const char *cuda_variant_flags(size_t variant) {
     static const Switches switches[] = {
         {"qwen3_moe", "--heads 4 --kv-heads 2 --head-dim 32"},
         {"mixtral", "--top-k 3 --tie-embeddings --head-dim 64"},
         {"olmoe", "--top-k 1 --kv-heads 2"},
         {"deepseek_moe", "--shared-experts 2 --dense-dim 88 --heads 1 --head-dim 128"},
-        {"glm4_moe", "--routed-scale 2.5 --dense-layers 0"},
+        {"glm4_moe", "--routed-scale 2.5 --dense-layers 0 --qkv-bias --qk-norm head --rotary-fraction 0.5"},
+        {"qwen2_moe", "--config shared.json"},
+        {"granitemoe", "--config constants.json --head-dim 32 --tie-embeddings"},
+        {"deepseek_v2", "--kv-heads 2 --routed-scale 1.5"},
+        {"deepseek_v3", "--heads 1 --head-dim 128 --q-rank 24 --expert-groups 4 --top-k 3"},
     };
+    put_config_with_constants();
+    put_text("shared.json",
+             "{\"model_type\": \"qwen2_moe\", \"num_hidden_layers\": 2, \"hidden_size\": 64, \"vocab_size\": 67, "
+             "\"num_attention_heads\": 2, \"num_experts\": 8, \"num_experts_per_tok\": 2, \"intermediate_size\": 8, "
+             "\"moe_intermediate_size\": 40, \"shared_expert_intermediate_size\": 104}");
+    if (variant == MIXED_VARIANT)
+        return "--bias-rate 0.001 --shared-experts 1 --shared-gate --dense-layers 1 --expert-groups 4";
+    if (variant == MIXED_LATENT_VARIANT)
+        return "--config constants.json --kv-rank 24 --head-dim 64 --qk-norm whole --qkv-bias --router sigmoid "
+               "--renormalize=false --shared-experts 1 --shared-gate";
     if (variant == DENSE_VARIANT) return "--experts 0 --dense-dim 72";
     return family_flags(variant, switches, LENGTH(switches));
 }
@@ -156,9 +171,13 @@ static void check_layout_case(const Case *c, size_t variant, size_t layout, cons
     if (on_gpus(ranks, text(CUDA_RUN "--ep %zu %s --out %s", ep, extra, out.s).s)) check_case(c, out.s);
 }
 
+// These variants meet every kernel and layout in turn. The others have a case each, in cuda_switches below.
+static bool is_basic(size_t variant) { return (int)variant <= family_named("glm4_moe") || variant == DENSE_VARIANT; }
+
 // Each family meets one layout, or with CUDA_CROSS=1 all of them. A collapse sends --ep 2 round the ring.
 static void check_layouts_on_gpus(size_t spread, size_t turn) {
     for (size_t variant = 0; variant < (spread == 1 ? NUM_FAMILIES : NUM_VARIANTS); variant++) {
+        if (!is_basic(variant)) continue;
         Case c = prepare_case(variant, spread);
         for (size_t layout = 0; layout < LENGTH(cuda_layouts); layout++)
             if (layout == 1 + (variant + turn) % 3 || *environment("CUDA_CROSS", ""))
@@ -176,6 +195,7 @@ TEST(cuda_short) {
 
 TEST(cuda_families) {
     for (size_t variant = 0; variant < NUM_VARIANTS; variant++) {
+        if (!is_basic(variant)) continue;
         Case c = prepare_case(variant, (int)variant == family_named("mixtral") ? 1 : 8);
         check_layout_case(&c, variant, 0, cuda_extras[variant % 3]);
     }
@@ -183,6 +203,27 @@ TEST(cuda_families) {
 
 TEST(cuda_layouts) { check_layouts_on_gpus(8, 0); }
 TEST(cuda_layouts_under_collapse) { check_layouts_on_gpus(1, 1); }
+
+// The variant meets this layout, or with CUDA_CROSS=1 all of them.
+static void check_switches(size_t variant, size_t spread, size_t own_layout, const char *extra) {
+    Case c = prepare_case(variant, spread);
+    for (size_t layout = 0; layout < LENGTH(cuda_layouts); layout++)
+        if (layout == own_layout || *environment("CUDA_CROSS", "")) check_layout_case(&c, variant, layout, extra);
+}
+
+TEST(cuda_switches) {
+    check_switches(family_named("qwen2_moe"), 8, 0, "--gemm cublas --micro-batch 3");
+    check_switches(family_named("granitemoe"), 8, 0, "");
+    check_switches(family_named("deepseek_v3"), 8, 0, "--recompute --micro-batch 3");
+    skip_if_left_out();
+}
+
+TEST(cuda_switches_on_ranks) {
+    check_switches(family_named("deepseek_v2"), 8, 1, "");
+    check_switches(MIXED_VARIANT, 1, 2, "--recompute --micro-batch 3");
+    check_switches(MIXED_LATENT_VARIANT, 8, 2, "--micro-batch 3");
+    skip_if_left_out();
+}
 
 // The weights here are fresh ones, whose routers have no margin. Recomputing changes no bit either.
 static void check_repeats_and_resumes(size_t ranks) {

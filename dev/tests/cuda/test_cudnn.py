@@ -14,27 +14,29 @@ AGAINST_PLAIN = ROOT / "build/cudnn_against_plain"
 DEVICELESS = ROOT / "build/cudnn_deviceless"
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Under the simulator. A shape is B, T, heads, kv_heads and head_dim, and then the gap after each row.
+# Under the simulator. A shape is B, T, heads, kv_heads, the sizes of q's heads and v's, and each row's gap.
 
 
 @pytest.mark.parametrize(
     ("shape", "arch"),
     [
-        ("2 131 2 1 32 0", 80),
-        ("2 131 2 2 64 8", 90),
-        ("2 131 2 1 128 24", 90),
-        ("3 8 6 2 32 8", 86),
-        ("1 5 1 1 64 0", 89),
+        ("2 131 2 1 32 32 0", 80),
+        ("2 131 2 2 64 64 8", 90),
+        ("2 131 2 1 128 128 24", 90),
+        ("3 8 6 2 32 32 8", 86),
+        ("1 5 1 1 64 64 0", 89),
+        ("2 20 4 2 48 32 8", 80),
+        ("2 36 2 2 192 128 8", 90),
     ],
 )
 def test_agrees_with_plain_attention(tmp_path, shape, arch):
     out = succeeded(simulate(f"{AGAINST_PLAIN} {shape}", tmp_path, GPUSIM_ARCH=arch, GPUSIM_STATS="stats.jsonl"))
     assert out.split()[::2] == ["out", "lse", "dq", "dk", "dv"]
-    batch, length, heads, _, head_dim, _ = map(int, shape.split())
+    batch, length, heads, _, qk_dim, v_dim, _ = map(int, shape.split())
     (counts,) = json_lines(tmp_path / "stats.jsonl")[0]["kernels"]
-    # The forward pass has two matmuls, and each of the two backward passes has five.
+    # The forward pass has a matmul of each size. Each of the two backward passes has three and two.
     assert (counts["name"], counts["launches"]) == ("cuDNN", 3)
-    assert counts["tensor_flops"] == 12 * 2 * batch * heads * length**2 * head_dim
+    assert counts["tensor_flops"] == 2 * batch * heads * length**2 * (7 * qk_dim + 5 * v_dim)
 
 
 @pytest.mark.parametrize(
@@ -46,16 +48,16 @@ def test_agrees_with_plain_attention(tmp_path, shape, arch):
     ],
 )
 def test_the_stand_in_catches(tmp_path, mistake, status, report):
-    result = simulate(f"{AGAINST_PLAIN} 2 8 2 1 32 8 {mistake}", tmp_path)
+    result = simulate(f"{AGAINST_PLAIN} 2 8 2 1 32 32 8 {mistake}", tmp_path)
     assert result.returncode == status and re.search(report, result.stderr), result.stderr
 
 
 @pytest.mark.parametrize(
     ("shape", "env", "cause"),
     [
-        ("2 8 2 1 32 4", {}, "not a multiple of 8"),
-        ("0 8 2 1 32 0", {}, "a size of 0"),
-        ("2 8 2 1 32 0", {"GPUSIM_ARCH": 75}, "SM80"),
+        ("2 8 2 1 32 32 4", {}, "not a multiple of 8"),
+        ("0 8 2 1 32 32 0", {}, "a size of 0"),
+        ("2 8 2 1 32 32 0", {"GPUSIM_ARCH": 75}, "SM80"),
     ],
 )
 def test_a_failure_is_returned_as_one_line(tmp_path, shape, env, cause):
@@ -86,7 +88,7 @@ def plan(tmp_path_factory):
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
-@pytest.mark.parametrize("shape", ["2 131 2 1 32", "2 131 2 2 64", "1 8 2 1 128"])
+@pytest.mark.parametrize("shape", ["2 131 2 1 32 32", "2 131 2 2 64 64", "1 8 2 1 128 128"])
 def test_cudnn_has_kernels(plan, arch, shape):
     batch, length, heads, *_ = map(int, shape.split())
     assert int(succeeded(plan(arch, shape))) >= 4 * batch * heads * length
@@ -97,7 +99,7 @@ def test_cudnn_has_kernels(plan, arch, shape):
 def test_workspace_is_as_the_docs_say(plan, arch, kv_heads):
     """Only the deterministic algorithm keeps the T x T gradients of the scores."""
     batch, length, heads, head_dim = 8, 2048, 16, 128
-    found = int(succeeded(plan(arch, f"{batch} {length} {heads} {kv_heads} {head_dim}")))
+    found = int(succeeded(plan(arch, f"{batch} {length} {heads} {kv_heads} {head_dim} {head_dim}")))
     expected = batch * heads * length * (2 * length + 4 + (4 * head_dim if kv_heads < heads else 0))
     assert 0 <= found - expected <= 1024
 
@@ -105,10 +107,10 @@ def test_workspace_is_as_the_docs_say(plan, arch, kv_heads):
 @pytest.mark.parametrize(
     ("arch", "shape", "cause"),
     [
-        (90, "2 16 3 2 64", "must be a factor"),
-        (90, "2 16 2 1 512", "less than or equal to 256"),
-        (80, "2 1 2 1 64", "s_q = s_kv = 1"),
-        (80, "2 16 4 2 36", "hidden_dim should be multiple of 8"),
+        (90, "2 16 3 2 64 64", "must be a factor"),
+        (90, "2 16 2 1 512 512", "less than or equal to 256"),
+        (80, "2 1 2 1 64 64", "s_q = s_kv = 1"),
+        (80, "2 16 4 2 36 36", "hidden_dim should be multiple of 8"),
     ],
 )
 def test_a_broken_shape_is_refused(plan, arch, shape, cause):

@@ -13,7 +13,9 @@ UNUSABLE = [
     ("", {"GPUSIM_GPUS": 0}, ["no GPU is visible", "CUDA_VISIBLE_DEVICES"]),
     ("", {"GPUSIM_ARCH": 75}, ["sm_75", "sm_80 or later"]),
     ("--head-dim 48", {}, ["heads of 48", "--head-dim 32, 64 or 128"]),
+    ("--head-dim 256", {}, ["heads of 256", "--head-dim 32, 64 or 128"]),
     ("--expert-dim 20", {}, ["--expert-dim from 20 to 24"]),
+    ("--kv-rank 12", {}, ["--kv-rank from 12 to 16"]),
     ("--experts 520", {}, ["512 experts"]),
     ("--experts 32 --top-k 17", {}, ["at most 16"]),
     ("", {"GPUSIM_MEMORY": 1000}, ["out of memory", "nvidia-smi"]),
@@ -28,6 +30,23 @@ def test_unusable_gpu(tmp_path, flags, env, phrases):
     assert not list(tmp_path.iterdir())
     out = succeeded(train(f"{flags} --no-save --peak-tflops 1", tmp_path, **env))
     assert "device      cpu" in out and all(phrase in out.split("not on a GPU because")[1] for phrase in phrases)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "remedy"),
+    [
+        (
+            "--kv-rank 8 --head-dim 192 --rope-dim 64 --v-dim 256",
+            "heads of 256 for q and k, with 256 for v",
+            "--head-dim 128 --rope-dim 64 --v-dim 128",
+        ),
+        ("--kv-rank 8 --head-dim 24 --rope-dim 8 --v-dim 32", "not 8", "--head-dim 32 --rope-dim 16 --v-dim 32"),
+        ("--rotary-fraction 0.25", "not 8", "--rotary-fraction 0.5"),
+    ],
+)
+def test_the_remedy_for_a_head_works(tmp_path, flags, cause, remedy):
+    check_refused(train(f"{flags} --device cuda", tmp_path), cause, f"use {remedy}")
+    assert json.loads(succeeded(train(f"{flags} {remedy} --device cuda --dry-run", tmp_path)))["device"] == "cuda"
 
 
 def test_with_the_real_libraries_and_no_card(tmp_path):
