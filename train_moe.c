@@ -370,8 +370,11 @@ static void keep_best_groups(float *values, const Config *c) {
 static void choose_by_scores(int *ids, const float *z, const float *bias, const Config *c) {
     size_t E = c->experts;
     float values[E];
-    if (c->router == SOFTMAX_SCORES) softmax(values, z, E, 1);
-    for (size_t e = 0; c->router == SIGMOID_SCORES && e < E; e++) values[e] = sigmoid(z[e]);
+    if (c->router == SOFTMAX_SCORES) {
+        softmax(values, z, E, 1);
+    } else {
+        for (size_t e = 0; e < E; e++) values[e] = sigmoid(z[e]);
+    }
     if (bias) add_to(values, bias, E);
     if (c->expert_groups > 1) keep_best_groups(values, c);
     top_k(ids, values, E, c->top_k);

@@ -207,7 +207,8 @@ static inline float routing_margin(const Run *run) {
     const Config *c = &run->setup.plan.config;
     const size_t N = run->options.batch * run->options.seq_len, E = c->experts, K = c->top_k;
     Routing moved = {.logits = nans(N * E), .ids = take(N * K, sizeof(int))};
-    for (float margin = 0.25f; margin > 1e-8f; margin /= 2) {
+    for (int exponent = -2; exponent >= -26; exponent--) {
+        const float margin = ldexpf(1, exponent);
         size_t changed = 0;
         for (const Layer *l = model_of(run)->layers + c->dense_layers; l < model_of(run)->layers + c->layers; l++)
             for (size_t raised = 0; raised < E; raised++) {
