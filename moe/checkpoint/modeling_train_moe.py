@@ -223,8 +223,8 @@ class MixtureOfExperts(nn.Module):
         out = torch.zeros_like(tokens) if self.shared_experts is None else self.shared_experts(tokens)
         if self.shared_expert_gate is not None:
             out = out * self.shared_expert_gate(tokens).sigmoid()
-        out = out + self.experts(tokens, *self.gate(tokens))
-        return out.view_as(x)
+        routed = self.experts(tokens, *self.gate(tokens))
+        return torch.add(out, routed).view_as(x)
 
 
 class Layer(nn.Module):

@@ -27,10 +27,9 @@ static Gemm grouped_like(const Gemm *g, Gemm product) {
     return product;
 }
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): m is the name of the variable that it declares
 #define FOR_ADAPTED_PARTS(m, adapter) \
     FOR_MATRICES(m, (adapter)->of_b)  \
-        if (m.expert == 0)
+        if ((m).expert == 0)
 
 // c = add + t @ B.T
 static void adapter_forward(Gemm g, const Adapter *lora) {
