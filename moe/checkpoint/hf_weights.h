@@ -147,7 +147,7 @@ static Entries list_entries(const Plan *plan, const Config *stored, State state)
     Entries list = {0};
     FOR_TENSORS(t, plan->tensors) {
         if (!is_stored(t, stored, state)) continue;
-        if (t->place == PER_EXPERT && type->stacked[0]) {
+        if (t->place == PER_EXPERT && type->stacked[0] && stored->experts) {
             add_entry(&list, name_in_layer(stored, t->layer, type->stacked[IS_TENSOR(t, expert_down)], "").s,
                       (Entry){.shape = stacked_shape(t), .tensor = t, .slice.count = t->size, .gain = 1});
             continue;
