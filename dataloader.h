@@ -7,6 +7,7 @@
 #pragma once
 #include "moe/base/files.h"
 #include "moe/data/encoding.h"
+#include "moe/data/example_encoding.h"
 #include "moe/data/file_map.h"
 #include "moe/data/find_files.h"
 #include "tokenizer/tokenizer.h"
@@ -101,6 +102,10 @@ typedef struct {
     size_t end;   // the offset at which the next tokens go
 } TokenizedWriter;
 
+static size_t stored_width(const Corpus *corpus, const Tokenizer *t) {
+    return corpus->files.examples ? sizeof(uint32_t) : token_width(t);
+}
+
 static void append_tokens(void *context, size_t file, const void *tokens, size_t count) {
     TokenizedWriter *w = context;
     write_at(w->file, tokens, count * w->width, w->end);
@@ -113,10 +118,11 @@ static void write_tokenized(const File *f, const Corpus *corpus, const Tokenizer
     const Text folder = folder_of(f->path.s);
     TokenizedWriter w = {.file = f,
                          .counts = allocate(counts_size, 1),
-                         .width = token_width(t),
+                         .width = stored_width(corpus, t),
                          .end = sizeof(RecordCounts) + counts_size};
-    const RecordCounts records =
-        encode_files(&corpus->files, t, (TokenSink){.write = append_tokens, .context = &w, .folder = folder.s});
+    const TokenSink sink = {.write = append_tokens, .context = &w, .folder = folder.s};
+    const DataFiles *files = &corpus->files;
+    const RecordCounts records = files->examples ? encode_examples(files, t, sink) : encode_files(files, t, sink);
     write_at(f, &records, sizeof records, 0);
     write_at(f, w.counts, counts_size, sizeof records);
     free(w.counts);
@@ -134,8 +140,8 @@ static bool map_tokenized(Corpus *corpus, const File *f, const Tokenizer *t) {
         size_t count;
         memcpy(&count, all.at + sizeof(RecordCounts) + i * sizeof count, sizeof count);
         unmap(&corpus->parts[i].map);
-        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = token_width(t), .stored = count};
-        at += min_size(count, all.size) * token_width(t); // a damaged count must not overflow
+        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = stored_width(corpus, t), .stored = count};
+        at += min_size(count, all.size) * stored_width(corpus, t); // a damaged count must not overflow
     }
     return at == all.size;
 }
@@ -225,6 +231,7 @@ static uint64_t corpus_digest(const Corpus *corpus, size_t vocab) {
     enum { SAMPLES = 256, SAMPLE_TOKENS = 4096 };
     const Stream all = {.corpus = corpus, .tokens = corpus->tokens};
     uint64_t digest = corpus->tokens;
+    if (corpus->files.examples) vocab = SIZE_MAX; // their ids have marks, which are hashed too
     for (size_t first = 0; first < corpus->tokens; first += max_size(SAMPLE_TOKENS, corpus->tokens / SAMPLES)) {
         int ids[SAMPLE_TOKENS];
         size_t count = min_size(SAMPLE_TOKENS, corpus->tokens - first);
@@ -263,13 +270,17 @@ typedef struct {
     uint64_t seed;
 } Loader;
 
-// Returns the first token of the sequence that has `position` sequences before it, over all epochs.
-static size_t sequence_start(const Loader *loader, size_t position) {
-    const size_t sequences = stream_sequences(loader->stream, loader->T);
+// Returns which of an epoch's sequences has `position` sequences before it, over all epochs.
+static size_t sequence_at(const Loader *loader, size_t position, size_t sequences) {
     assert(sequences);
     const size_t epoch = position / sequences, i = position % sequences;
     const uint64_t key = random_bits(random_key(loader->seed, "data"), epoch);
-    return (loader->shuffle ? permute(i, sequences, key) : i) * loader->T;
+    return loader->shuffle ? permute(i, sequences, key) : i;
+}
+
+// Returns that sequence's first token.
+static size_t sequence_start(const Loader *loader, size_t position) {
+    return sequence_at(loader, position, stream_sequences(loader->stream, loader->T)) * loader->T;
 }
 
 // Loads the B sequences from `position` on. Returns a problem, as stream_read does.

@@ -8,6 +8,7 @@
 #include "dev/tests/c/test_command_line.h"
 #include "dev/tests/c/test_corpora.h"
 #include "dev/tests/c/test_data.h"
+#include "dev/tests/c/test_examples.h"
 #include "dev/tests/c/test_formats.h"
 #include "dev/tests/c/test_kernels.h"
 #include "dev/tests/c/test_launchers.h"

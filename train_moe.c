@@ -48,6 +48,7 @@
 #include "moe/cpu/profile.h"            // lap("name") charges the time since the last lap to a name, for --profile
 #include "dataloader.h"                 // load_batch: the tokens of each step
 #include "moe/run/lifecycle.h"          // Run: how a run starts and ends
+#include "moe/run/batches.h" // the next batch of text or of examples
 #include "moe/run/between_steps.h"      // saving, and what happens on an error or a divergence
 #include "moe/run/log.h"                // what each step prints and logs
 #include "moe/run/export.h"             // --export: the final model, in bf16
@@ -1514,35 +1515,31 @@ static void update_selection_bias(Device d, const size_t *load, float rate) {
 static StepReport train_step(Run *run) {
     const Options *o = &run->options;
     Device d = run->device;
-    size_t T = o->seq_len;
-    size_t tokens = o->batch * T;          // of the whole step, on all ranks
+    Work size = step_size(run);            // of the whole step, on all ranks
     size_t share = o->batch / world.ranks; // this rank's sequences
     double start = now();
     double waited_before = world.waited;
     profile_run(o->profile);
 
     Totals totals = fresh_totals(run);
+    double flops = 0;
     for (size_t first = 0; first < share; first += o->micro_batch) {
         size_t B = min_size(o->micro_batch, share - first);
-        Batch batch = {.inputs = run->inputs,
-                       .targets = run->targets,
-                       .B = B,
-                       .T = T,
-                       .train = true,
-                       .token_weight = 1 / (float)tokens,
-                       .router_weight = 1 / (float)tokens,
-                       .last = first + B == share};
-        size_t position = run->progress.position + world.rank * share + first;
-        note_problem(run, load_batch(run->inputs, run->targets, &run->data.loader, position, B));
+        Batch batch = training_batch(run, run->progress.position + world.rank * share + first, B);
+        batch.train = true;
+        batch.token_weight = 1 / (float)max_size(size.targets, 1);
+        batch.router_weight = 1 / (float)size.tokens;
+        batch.last = first + B == share;
         lap("data");
         d.backend->forward_and_loss(d.model, batch, &totals);
         d.backend->backward(d.model, batch);
+        flops += training_flops(&d.plan->config, batch_work(batch));
     }
 
     double own_squares = d.backend->reduce_gradients(d.model);
     double norm = sqrt(sum_real(own_squares));
     double lr = learning_rate(o, run->progress.step + 1);
-    size_t problems = sum_over_ranks(&totals, run);
+    size_t problems = sum_over_ranks(&totals, &flops, run);
     if (problems) save_and_fail(run);
     bool finite = isfinite(totals.loss + totals.aux_loss + totals.z_loss + norm);
     if (finite) {
@@ -1557,12 +1554,14 @@ static StepReport train_step(Run *run) {
         d.backend->optimizer_step(d.model, update);
         update_selection_bias(d, totals.load, (float)o->bias_rate);
         run->progress.position += o->batch;
-        run->progress.tokens += tokens;
+        run->progress.tokens += size.tokens;
     }
     profile_run(false);
     double waited = sum_real(world.waited - waited_before) / (double)world.ranks;
     return (StepReport){.totals = totals,
-                        .tokens = tokens,
+                        .tokens = size.tokens,
+                        .targets = size.targets,
+                        .flops = flops,
                         .grad_norm = norm,
                         .lr = lr,
                         .seconds = now() - start,
@@ -1572,9 +1571,8 @@ static StepReport train_step(Run *run) {
 
 // Predicts every token of the validation data but the first, once each: in whole sequences, and then in one shorter
 // sequence for the rest.
-static void evaluate(Run *run) {
+static Work evaluate_text(Run *run, Totals *totals) {
     const Options *o = &run->options;
-    Totals totals = fresh_totals(run);
     size_t tokens = run->data.validation.tokens - 1;
     for (size_t first = 0; first < tokens;) {
         if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
@@ -1585,13 +1583,19 @@ static void evaluate(Run *run) {
         size_t start = first + before * T;
         note_problem(run, stream_read(run->inputs, run->data.validation, start, B * T, o->model.vocab));
         note_problem(run, stream_read(run->targets, run->data.validation, start + 1, B * T, o->model.vocab));
-        Batch batch = {.inputs = run->inputs, .targets = run->targets, .B = B, .T = T};
-        run->device.backend->forward_and_loss(run->device.model, batch, &totals);
+        run->device.backend->forward_and_loss(run->device.model, text_batch(run, B, T), totals);
         first += sequences * T;
     }
-    size_t problems = sum_over_ranks(&totals, run);
+    return (Work){.tokens = tokens, .targets = tokens};
+}
+
+static void evaluate(Run *run) {
+    const Options *o = &run->options;
+    Totals totals = fresh_totals(run);
+    Work size = has_examples(run->data.validation) ? evaluate_examples(run, &totals) : evaluate_text(run, &totals);
+    size_t problems = sum_over_ranks(&totals, &(double){0}, run);
     if (problems) save_and_fail(run);
-    log_evaluation(&run->output.log, &run->progress, &totals, tokens);
+    log_evaluation(&run->output.log, &run->progress, &totals, size);
     if (o->steps && !isfinite(totals.loss))
         stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
 }
@@ -1606,7 +1610,7 @@ static void train(Run *run) {
         StepReport report = train_step(run);
         if (!report.finite) stop_diverged(run, describe_bad_step(run, &report).s);
         log_step(&run->output.log, &run->progress, &report, o->steps);
-        watch_loss(run, report.totals.loss / (double)report.tokens);
+        if (report.targets) watch_loss(run, mean_loss(&report));
 
         size_t step = run->progress.step;
         bool last = step == o->steps;

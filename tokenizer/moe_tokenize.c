@@ -79,6 +79,12 @@ static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
     find_data(&files, "the glob", (const char *const *)a->paths.at, a->paths.count, NULL);
     if (!files.count) die("%s is empty, or has only hidden or binary files; check the path", a->paths.at[0]);
     FOR_FILES(f, &files)
+        if (holds_examples(f))
+            die("%s holds examples, and shards cannot say which tokens count; give it to train_moe --data as it is, or "
+                "name one "
+                "field of text with --text-key",
+                f->path);
+    FOR_FILES(f, &files)
         if (has_tokens(f) != tokens)
             die("%s holds %s; give %s only %s", f->path, tokens ? "text" : "tokens", a->command,
                 tokens ? "token files" : "text and records");

@@ -4,12 +4,20 @@
 #include "tokenizer/hub.h"
 #include "tokenizer/special_tokens.h"
 
-// The enum names the first six files. The others are only copied.
-enum { TOKENIZER_JSON, TOKENIZER_CONFIG, SENTENCEPIECE, VOCAB_JSON, GENERATION_CONFIG, SPECIAL_TOKENS_MAP };
-static const char *const tokenizer_files[] = {"tokenizer.json",    "tokenizer_config.json",  "tokenizer.model",
-                                              "vocab.json",        "generation_config.json", "special_tokens_map.json",
-                                              "merges.txt",        "added_tokens.json",      "chat_template.jinja",
-                                              "chat_template.json"};
+// The enum names the first seven files. The others are only copied.
+enum {
+    TOKENIZER_JSON,
+    TOKENIZER_CONFIG,
+    SENTENCEPIECE,
+    VOCAB_JSON,
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    CHAT_TEMPLATE
+};
+static const char *const tokenizer_files[] = {
+    "tokenizer.json",         "tokenizer_config.json",   "tokenizer.model",     "vocab.json",
+    "generation_config.json", "special_tokens_map.json", "chat_template.jinja", "merges.txt",
+    "added_tokens.json",      "chat_template.json"};
 
 // A tokenizer with several chat templates keeps all but its default one in this folder.
 #define CHAT_TEMPLATES "additional_chat_templates"
@@ -27,6 +35,7 @@ typedef struct {
     size_t size;                          // of its vocabulary, or 0 without a tokenizer.json
     uint64_t vocabulary;                  // see vocabulary_digest
     FewIds bos, eos, pad;                 // for config.json and generation_config.json
+    FewIds end_of_text;                   // one id, or none
     FewIds prefix;                        // the ids that transformers puts before a prompt
     size_t added;                         // how many of its ids are added tokens
     ARRAY_OF(ChatTemplate) templates;     // the files in CHAT_TEMPLATES
@@ -34,6 +43,11 @@ typedef struct {
 
 static inline bool has_tokenizer(const Tokenizer *t) {
     return t->files[TOKENIZER_JSON].at || t->files[SENTENCEPIECE].at || t->files[VOCAB_JSON].at;
+}
+
+// Returns the id that ends a document, or SIZE_MAX. Without a tokenizer.json, only a model's eos_token_id tells it.
+static inline size_t document_end(const Tokenizer *t) {
+    return t->end_of_text.count ? t->end_of_text.at[0] : t->eos.count ? t->eos.at[0] : SIZE_MAX;
 }
 
 static inline bool is_tokenizer_file(const char *name) {
@@ -211,7 +225,8 @@ static inline size_t find_special_ids(Tokenizer *t, const Json *file, const Json
     if (t->prefix.count) t->bos = one_id(t->prefix.at[0]);
     else if (end != SIZE_MAX) t->bos = one_id(end);
     if (id_of_name(file, eos_token) != SIZE_MAX) t->eos = one_id(id_of_name(file, eos_token));
-    if (end != SIZE_MAX) merge_ids(&t->eos, one_id(end));
+    if (end != SIZE_MAX) t->end_of_text = one_id(end);
+    merge_ids(&t->eos, t->end_of_text);
 
     // A config may leave these two to its class, as GPT-2's does.
     if (!*bos_token && t->bos.count && (t->prefix.count || !*eos_token)) bos_token = added_name(file, t->bos.at[0]);

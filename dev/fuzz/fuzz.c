@@ -133,17 +133,26 @@ static void fuzz_tokenizer(Bytes input) {
 
 static Tokenizer tokenizers[2]; // bytes, and the sample's
 
-// The first byte chooses the file's name, and the tokenizer.
+// The first byte chooses the file's name, the tokenizer, and whether records may be examples.
 static void fuzz_data(Bytes input) {
     static const char *const names[] = {"a.txt", "a.jsonl", "a.json", "a.bin", "a.npy", "a.zip", "a.arrow", "a.csv"};
     if (!input.size) return;
     const char *name = names[*input.at & 7];
     const Tokenizer *t = &tokenizers[*input.at >> 3 & 1];
     put(name, (Bytes){input.at + 1, input.size - 1});
-    DataFiles files = {.text_key = "text", .text_key_given = true, .vocab = t->size, .tokenizer = t};
+    DataFiles files = {.text_key = "text", .text_key_given = !(*input.at & 16), .vocab = t->size, .tokenizer = t};
     find_data(&files, "--data", &name, 1, NULL);
     DataSource source = open_source(files, "--data", t, NULL, NULL);
     corpus_digest(source.corpus, t->size); // this reads every token of so small a file
+    enum { T = 8 };
+    PackedExamples packed =
+        pack_examples((Stream){.corpus = source.corpus, .tokens = source.corpus->tokens}, T, t->size, true);
+    for (size_t i = 0; i < packed.packing.sequences; i++) {
+        int inputs[T], targets[T], positions[T], length;
+        load_packed((BatchRow){inputs, targets, positions, &length}, &packed, i, T, t->size);
+        assert(length > 0 && length <= T && targets[length - 1] != NO_TARGET);
+    }
+    packing_free(&packed.packing);
     close_source(&source);
 }
 

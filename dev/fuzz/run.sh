@@ -31,6 +31,8 @@ END
 printf '\010A text,\r\nwith <|endoftext|> in it: 12 \303\251.' > seeds/data/text
 printf '\000\377\376a\000\r\000\n\000\075\330\000\336' > seeds/data/utf16
 printf '\011%s\n\n%s\n' '{"text": "a\n\ud83d\ude00", "n": [NaN]}' '{"text": null}' > seeds/data/jsonl
+printf '\031%s\n%s\n' '{"prompt": "a b", "completion": "c"}' '{"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 0]}' > seeds/data/examples
+printf '\021%s\n' '{"messages": [{"role": "assistant", "content": "a"}]}' > seeds/data/chat
 printf '\003\001\000\002\000\003\000\004\000' > seeds/data/bare
 printf '\014\223NUMPY\001\000\072\000%s\n\001\000\002\000' "{'descr': '<u2', 'fortran_order': False, 'shape': (1, 2)}" > seeds/data/npy
 { printf '\013' && cat "$fixtures/format-1/shards/shard-000000.bin"; } > seeds/data/shard

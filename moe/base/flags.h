@@ -39,6 +39,7 @@ typedef struct {
     // Only train_moe uses the rest.
     ResumeRule on_resume;
     const char *follows; // flags, as "a|b": if a resume changes any, this one is chosen afresh, unless it was typed
+    const char *sets;    // flags with the same word here set one thing in different ways, and the later wins
     bool per_machine;    // a path that may differ between ranks, whose content they compare instead
     const char *key;     // a model flag's key in config.json: see moe/model/model_flags.inc
     bool required;       // a config.json must have that key

@@ -1,6 +1,7 @@
 // What is known of the files of a corpus. find_files.h fills this in, and the other headers here read it.
 #pragma once
 #include "moe/base/files.h"
+#include "moe/data/records.h"
 #include "tokenizer/tokenizer.h"
 
 // This is raised whenever a correction makes the same files give other tokens. Release 0.1.0 counts as 0.
@@ -26,6 +27,7 @@ typedef struct {
     const void *memory; // the content, for a text that is built into the program and has no file
     size_t size;        // in bytes
     DataKind kind;
+    ExampleForm form;               // of its first record
     const Compression *compression; // or NULL
     uint64_t sample_digest;         // a hash of samples of its bytes, by which a change is noticed
     bool not_utf8;                  // its start seems to be in another encoding
@@ -35,6 +37,7 @@ typedef struct {
 } DataFile;
 
 static inline bool has_records(const DataFile *f) { return f->kind != TEXT && f->kind != TOKENS; }
+static inline bool holds_examples(const DataFile *f) { return f->form != NO_EXAMPLE; }
 static inline bool needs_moe_data(const DataFile *f) { return has_records(f) && f->kind != JSON_LINES; }
 static inline bool needs_program(const DataFile *f) { return f->compression || needs_moe_data(f); }
 
@@ -52,13 +55,15 @@ typedef struct {
 typedef struct {
     // The caller sets these.
     const char *text_key;       // the field of a record that holds its text
-    bool text_key_given;        // only then is a CSV file read as a table
+    bool text_key_given;        // only then is a CSV file read as a table, and no record is then an example
     size_t vocab;               // the vocabulary's size, from which the width of bare tokens is inferred
     const Tokenizer *tokenizer; // NULL if text is read as bytes
     const char *out;            // the folder that this run writes to, or NULL
+    char chat_date[16];         // the day that a chat template takes for today
 
     // find_data fills in the rest.
-    DataFile *at; // the files, as a growable array
+    bool examples; // all the files hold examples, or else none does
+    DataFile *at;  // the files, as a growable array
     size_t count, room;
     size_t texts; // how many of them are not TOKENS
     Skipped skipped[NUM_SKIP_REASONS];

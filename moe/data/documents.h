@@ -34,6 +34,7 @@ typedef struct {
     // These are the consumer's, for its results.
     Ids ids;
     ARRAY_OF(char) bytes;
+    bool needs_moe_data; // it has an example that we cannot tokenize ourselves
 } Chunk;
 
 // A document, or a part of a long one.
@@ -47,8 +48,11 @@ typedef struct {
 typedef struct {
     // Is called on any thread, for each passage in a chunk.
     void (*work)(void *context, Chunk *c, Passage passage);
+    // For files of examples, this is called in its place, for each record.
+    void (*work_on_example)(void *context, Chunk *c, const Json *record);
     // Is called on one thread, for each finished chunk. It may be NULL. A file's chunks come in order, but mixed with
-    // those of the files that are open with it, whose indices are less than `open_files` from its own.
+    // those of the files that are open with it, whose indices are less than `open_files` from its own. It may give
+    // the chunk a line_problem.
     void (*take)(void *context, Chunk *c);
     void *context;
     size_t open_files; // at most MAX_OPEN_FILES
@@ -167,6 +171,7 @@ static inline void read_record(Chunk *c, Bytes line, const char *key, const Cons
     const Json *value = json_get(record, key);
     c->records.all++;
     if (!record) c->line_problem = copy_string(invalid_record_problem(line.at, error).s);
+    else if (consumer->work_on_example) consumer->work_on_example(consumer->context, c, record);
     else if (!has_text_field(record, key)) c->line_problem = copy_string(missing_text_problem(record, key).s);
     else if (!value || !value->size) c->records.empty++;
     else
@@ -183,6 +188,7 @@ static inline void read_records(Chunk *c, const char *key, const Consumer *consu
         *end = 0;
         bool blank = line + strspn(line, " \t\r") == end;
         if (!blank) read_record(c, (Bytes){.at = line, .size = (size_t)(end - line)}, key, consumer);
+        if (end < chunk_end) *end = '\n';
         if (c->line_problem) return;
         c->lines++;
         line = end + 1;
@@ -262,8 +268,9 @@ static inline RecordCounts read_documents(const DataFiles *files, Consumer consu
         }
         for (Chunk *c = round.at; c < round.at + round.count; c++) {
             size_t *lines_before = &lines[c->file % MAX_OPEN_FILES];
+            if (consumer.take && !c->file_problem && (!c->line_problem || c->needs_moe_data))
+                consumer.take(consumer.context, c);
             if (c->file_problem || c->line_problem) refuse_chunk(&chunker, c, *lines_before);
-            if (consumer.take) consumer.take(consumer.context, c);
             *lines_before = c->ends_file ? 0 : *lines_before + c->lines;
             records.all += c->records.all;
             records.empty += c->records.empty;

@@ -106,31 +106,38 @@ static inline void encode_passage(void *context, Chunk *c, Passage passage) {
 
 static inline void take_own_tokens(void *context, Chunk *c) { queue_tokens(((OwnEncoding *)context)->queue, c); }
 
-static inline RecordCounts encode_ourselves(const DataFiles *files, const Tokenizer *t, TokenQueue *queue) {
+static inline OwnEncoding start_own_encoding(const Tokenizer *t, TokenQueue *queue) {
     OwnEncoding job = {.tokenizer = t, .queue = queue, .threads = allocate(thread_count(), sizeof *job.threads)};
     for (size_t i = 0; i < thread_count(); i++) job.threads[i].encoder.bpe = t->bpe;
+    return job;
+}
+
+static inline void finish_own_encoding(OwnEncoding *job) {
+    for (size_t i = 0; i < thread_count(); i++) encoder_free(&job->threads[i].encoder);
+    free(job->threads);
+}
+
+static inline RecordCounts encode_ourselves(const DataFiles *files, const Tokenizer *t, TokenQueue *queue) {
+    OwnEncoding job = start_own_encoding(t, queue);
     const RecordCounts records = read_documents(files, (Consumer){.work = encode_passage,
                                                                   .take = take_own_tokens,
                                                                   .context = &job,
                                                                   .open_files = open_files_for_all_threads(),
                                                                   .bpe = t->bpe,
                                                                   .label = "tokenizing"});
-    for (size_t i = 0; i < thread_count(); i++) encoder_free(&job.threads[i].encoder);
-    free(job.threads);
+    finish_own_encoding(&job);
     return records;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Through `moe_data encode`, which takes seconds to start, and so serves all the files. We send it each chunk as one
-// message, and it answers with another. A message is its size in bytes, as a uint64, and then its content:
-//   to moe_data    for each passage: its size as a uint32, 1 or 0 as a uint32 for whether it ends its document, its
-//   text from moe_data  the ids, as uint32
+// Through `moe_data encode`, which serves all the files. Each chunk is a request. For each passage, that has its size
+// as a uint32, then 1 or 0 as a uint32 for whether it ends its document, and then its text. The answer has the ids, as
+// uint32.
 
 typedef struct {
     const Tokenizer *tokenizer;
     TokenQueue *queue;
-    Program program;
-    FILE *requests, *answers;
+    Server moe_data;
 } ForeignEncoding;
 
 static inline void pack_passage(void *unused, Chunk *c, Passage passage) {
@@ -142,30 +149,12 @@ static inline void pack_passage(void *unused, Chunk *c, Passage passage) {
     c->bytes.count += sizeof header + passage.size;
 }
 
-// Dies unless all has gone well, on our side and on moe_data's.
-static inline void finish_foreign_encoding(ForeignEncoding *job, bool answered) {
-    fclose(job->requests);
-    fclose(job->answers);
-    const Text problem = finish_program(&job->program);
-    if (answered && !*problem.s) return;
-    show_progress("", 0, 0, 0);
-    die("%s has %s, so the text goes through moe_data: %s", job->tokenizer->path.s, job->tokenizer->feature.s,
-        *problem.s ? problem.s : "it ended without an answer");
-}
-
-static inline bool ask_for_tokens(const ForeignEncoding *job, Chunk *c) {
-    uint64_t size = c->bytes.count;
-    const bool sent = fwrite(&size, sizeof size, 1, job->requests) == 1 &&
-                      fwrite(c->bytes.at, 1, size, job->requests) == size && fflush(job->requests) == 0;
-    if (!sent || fread(&size, sizeof size, 1, job->answers) != 1 || size > UINT32_MAX) return false;
-    RESERVE(c->ids, size / sizeof *c->ids.at + 1);
-    c->ids.count = size / sizeof *c->ids.at;
-    return fread(c->ids.at, 1, size, job->answers) == size;
-}
-
 static inline void take_foreign_tokens(void *context, Chunk *c) {
     ForeignEncoding *job = context;
-    if (c->bytes.count && !ask_for_tokens(job, c)) finish_foreign_encoding(job, false);
+    if (c->bytes.count) {
+        const Bytes answer = ask_server(&job->moe_data, (Bytes){.at = c->bytes.at, .size = c->bytes.count});
+        c->ids = (Ids){.at = (uint32_t *)(void *)answer.at, .count = answer.size / sizeof *c->ids.at};
+    }
     for (size_t i = 0; i < c->ids.count; i++)
         if (job->tokenizer->size && c->ids.at[i] >= job->tokenizer->size)
             die("transformers gives the id %u, which %s lacks; save the tokenizer again with save_pretrained",
@@ -183,16 +172,10 @@ static inline Text prefix_option(const Tokenizer *t) {
 // moe_data has all the cores busy, so one file at a time is enough. It also joins a text's passages again wherever they
 // were cut, so they may be cut as bytes.
 static inline RecordCounts encode_through_moe_data(const DataFiles *files, const Tokenizer *t, TokenQueue *queue) {
-    int requests[2];
-    open_pipe(requests);
-    signal(SIGPIPE, SIG_IGN); // if moe_data fails, we want its message
+    const Text why = text("%.3000s has %.500s, so the text goes through moe_data", t->path.s, t->feature.s);
     ForeignEncoding job = {.tokenizer = t, .queue = queue};
-    job.program = start_moe_data("encode", text("--tokenizer=%s", t->path.s).s, t->size ? prefix_option(t).s : NULL,
-                                 requests[READ_END]);
-    close(requests[READ_END]);
-    job.requests = fdopen(requests[WRITE_END], "w");
-    job.answers = fdopen(fcntl(job.program.output, F_DUPFD_CLOEXEC, 0), "r");
-    if (!job.requests || !job.answers) die("cannot talk to moe_data: %s; raise `ulimit -n`", strerror(errno));
+    job.moe_data =
+        start_server(why, "encode", text("--tokenizer=%s", t->path.s).s, t->size ? prefix_option(t).s : NULL);
 
     Bpe *bytes = bpe_of_bytes();
     const RecordCounts records = read_documents(files, (Consumer){.work = pack_passage,
@@ -202,7 +185,7 @@ static inline RecordCounts encode_through_moe_data(const DataFiles *files, const
                                                                   .bpe = bytes,
                                                                   .label = "tokenizing"});
     bpe_free(bytes);
-    finish_foreign_encoding(&job, true);
+    finish_server(&job.moe_data, true);
     return records;
 }
 

@@ -149,7 +149,8 @@ static inline FirstRecord parse_first_record(const char *s) {
 }
 
 // JSON is never learnt as text. So a file that is JSON by its name or by its first line has records, or a problem.
-static inline void identify_json(DataFile *f, TextStart *start, const char *key) {
+static inline void identify_json(DataFile *f, TextStart *start, const DataFiles *files) {
+    const char *key = files->text_key;
     FirstRecord first = parse_first_record(start->text);
     if (first.error && !has_key(first.object, key) && !start->reader.ended) { // long fields may come before the text
         json_free(first.object);
@@ -157,10 +158,12 @@ static inline void identify_json(DataFile *f, TextStart *start, const char *key)
         first = parse_first_record(start->text);
     }
     const Text quoted_key = text("\"%.1000s\"", key);
-    const bool has_text = has_text_field(first.object, key);
+    if (!files->text_key_given) f->form = example_form(first.object);
+    const bool has_text = has_text_field(first.object, key) || f->form;
     const bool starts_as_json =
         starts_like_json_lines(skip_space(start->text), quoted_key.s) || (first.in_array && has_text);
     const bool is_json = starts_as_json || is_named_jsonl(f->path) || has_extension(unpacked_path(f->path).s, ".json");
+    if (!is_json) f->form = NO_EXAMPLE;
     if (is_json) f->kind = first.object && (first.in_array || first.on_several_lines) ? JSON_VALUES : JSON_LINES;
 
     // A file whose records all lack the text, such as a log, is no corpus. A broken corpus fails when it is read.
@@ -211,7 +214,7 @@ static inline void identify_text(DataFile *f, const DataFiles *files) {
     if (f->compression && memchr(start.text, 0, min_size(start.size, SNIFF_BYTES)))
         cannot_read(f, "it is a compressed archive or binary file; unpack it first, as with `tar xf`");
     else if (files->text_key_given && is_named_csv(f->path)) identify_csv(f, start.text, files->text_key);
-    else identify_json(f, &start, files->text_key);
+    else identify_json(f, &start, files);
     f->not_utf8 = has_invalid_utf8(start.text, start.size);
     free(start.text);
     close_text(&start.reader);
@@ -221,6 +224,19 @@ static inline void identify_text(DataFile *f, const DataFiles *files) {
     if (!*start.reader.problem.s) return;
     free(f->problem);
     cannot_read(f, start.reader.problem.s);
+}
+
+// Only moe_data can see a table's columns. If it fails here, it does so again, with a message, when the table is read.
+static inline ExampleForm form_of_table(const DataFile *f) {
+    TextStart start = {.reader = open_text(f, "text")};
+    read_start(&start, SHORT_START);
+    if (!strchr(start.text, '\n')) read_start(&start, LONG_START);
+    Json *first = parse_first_record(start.text).object;
+    const ExampleForm form = example_form(first);
+    json_free(first);
+    free(start.text);
+    close_text(&start.reader);
+    return form;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -173,6 +173,19 @@ static inline void walk_pattern(Walk *walk, const char *pattern) {
     globfree(&found);
 }
 
+static inline void visit_nothing(Walk *walk, const char *path, const struct stat *info, bool named) {
+    (void)walk;
+    (void)path;
+    (void)info;
+    (void)named;
+}
+
+static inline bool pattern_exists(const char *pattern) {
+    Walk walk = {.visit = visit_nothing, .files = &(DataFiles){0}};
+    if (is_glob(pattern)) walk_pattern(&walk, pattern);
+    return walk.matches || exists(pattern);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Skipping one file
 
@@ -230,6 +243,7 @@ static inline size_t bytes_of_files(const DataFiles *files, bool (*counts)(const
 }
 
 static inline bool has_problem(const DataFile *f) { return f->problem; }
+static inline bool is_table(const DataFile *f) { return (f->kind == PARQUET || f->kind == ARROW) && !f->problem; }
 static inline bool has_tokens(const DataFile *f) { return f->kind == TOKENS; }
 
 // The datasets library caches each result of map or shuffle beside a data set, and Dask sums up its Parquet files.
@@ -285,6 +299,27 @@ static inline void mark_strays(DataFiles *files, size_t few) {
     }
 }
 
+// Starting moe_data takes a while, so the largest table speaks for all.
+static inline void identify_tables(DataFiles *files) {
+    const DataFile *largest = NULL;
+    FOR_FILES(f, files)
+        if (is_table(f) && (!largest || f->size > largest->size)) largest = f;
+    const ExampleForm form = largest && !files->text_key_given ? form_of_table(largest) : NO_EXAMPLE;
+    FOR_FILES(f, files)
+        if (is_table(f)) f->form = form;
+}
+
+// Examples are packed, and text is cut anywhere, so they do not mix. The kind that has fewer bytes gets a problem.
+static inline void separate_examples(DataFiles *files) {
+    const size_t example_bytes = bytes_of_files(files, holds_examples);
+    files->examples = 2 * example_bytes > data_bytes(files) - bytes_of_files(files, has_problem);
+    FOR_FILES(f, files)
+        if (!f->problem && holds_examples(f) != files->examples)
+            f->problem = copy_string(files->examples
+                                         ? "it is among files of examples, and one run cannot train on both"
+                                         : "it holds examples, and one run cannot train on those with the other files");
+}
+
 // Files that cannot be trained on are skipped as odd while they are under a tenth of the bytes. Beyond that, they are
 // probably what the user meant to train on.
 static inline void skip_odd_files(DataFiles *files) {
@@ -319,6 +354,8 @@ static inline void find_data(DataFiles *files, const char *flag, const char *con
 
     const bool is_data_set = bytes_of_files(files, is_data_set_part) > bytes_of_files(files, is_other_text);
     if (is_data_set) skip_files(files, METADATA, is_metadata);
+    identify_tables(files);
+    separate_examples(files);
     skip_odd_files(files);
     for (size_t i = 0; i < files->count; i++) files->texts += !has_tokens(&files->at[i]);
 }

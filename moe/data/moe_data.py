@@ -9,8 +9,12 @@ train_moe and moe_tokenize start the other commands by themselves, when they nee
 from __future__ import annotations
 
 import argparse
+import bisect
 import codecs
+import contextlib
 import csv
+import datetime
+import functools
 import importlib
 import io
 import itertools
@@ -23,7 +27,7 @@ import struct
 import sys
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -304,17 +308,239 @@ def unpack_passages(message: bytes, decoder: codecs.IncrementalDecoder) -> Itera
         yield decoder.decode(message[at - size : at], final=bool(ends_document)), bool(ends_document)
 
 
-def serve_encoding(a: argparse.Namespace) -> None:
+def serve(respond: Callable[[bytes], bytes]) -> None:
+    """Answers the trainer's requests, as moe/data/programs.h describes."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get into the answers
-    tokenizer = load_tokenizer(a.tokenizer)
+    while header := sys.stdin.buffer.read(8):
+        answer = respond(sys.stdin.buffer.read(int.from_bytes(header, "little")))
+        answers.write(len(answer).to_bytes(8, "little") + answer)
+        answers.flush()
+
+
+def serve_encoding(a: argparse.Namespace) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        tokenizer = load_tokenizer(a.tokenizer)
     encoder = DocumentEncoder(tokenizer, prompt_prefix(tokenizer) if a.prefix is None else json.loads(a.prefix))
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a passage may end inside a character
-    while header := sys.stdin.buffer.read(8):
-        message = sys.stdin.buffer.read(int.from_bytes(header, "little"))
-        ids = array("I", encoder.encode(unpack_passages(message, decoder))).tobytes()
-        answers.write(len(ids).to_bytes(8, "little") + ids)
-        answers.flush()
+    serve(lambda request: array("I", encoder.encode(unpack_passages(request, decoder))).tobytes())
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# examples: turns chats into input_ids with labels. moe/data/chats.h starts this, and example_encoding.h reads them.
+
+Record = dict[str, Any]
+
+IGNORED_LABEL = -100
+PLACEHOLDER = "\U0010fffd"  # a private character, which no template writes
+ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}  # ShareGPT's
+
+
+def as_message(turn: Any) -> Record:
+    """Takes transformers' form or ShareGPT's. A table gives a null for each key that only other turns have."""
+    message = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
+    role = message.get("role", message.get("from"))
+    content = message.get("content", message.get("value", ""))
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(part["text"] for part in content)
+    has_content = isinstance(turn, dict) and any(key in turn for key in ("content", "value", "tool_calls"))
+    if not isinstance(role, str) or not isinstance(content, str) or not has_content:
+        raise ValueError('each message needs a "role" and a "content" of text, or a "from" and a "value"')
+    return {**message, "role": ROLES.get(role, role), "content": content}
+
+
+def chat_of(record: Record) -> tuple[list[Record], int] | None:
+    """Returns a chat's messages, and how many of them are only its prompt. moe/data/records.h has the same order."""
+
+    def has(kind: type, *keys: str) -> bool:
+        return all(isinstance(record.get(key), kind) for key in keys)
+
+    prompt_turns = 0
+    if has(list, "messages") or has(list, "conversations"):
+        turns = record["messages" if has(list, "messages") else "conversations"]
+    elif has(str, "prompt", "completion"):
+        return None
+    elif has(list, "prompt", "completion"):
+        turns = record["prompt"] + record["completion"]
+        prompt_turns = len(record["prompt"])
+    elif has(str, "instruction", "output"):
+        question = record["instruction"] + (f"\n\n{record['input']}" if record.get("input") else "")
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": record["output"]}]
+    else:
+        return None
+    messages = [as_message(turn) for turn in turns]
+    if has(str, "system") and record["system"] and all(message["role"] != "system" for message in messages):
+        return [{"role": "system", "content": record["system"]}, *messages], prompt_turns + 1
+    return messages, prompt_turns
+
+
+def shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Returns the length of the longest common prefix. Bisecting leaves the comparisons to C."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[:middle] == b[:middle] else (low, middle - 1)
+    return low
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can spell half of a character, which no tokenizer takes."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+class ChatEncoder:
+    """Tokenizes a chat as apply_chat_template does, and finds the tokens of its answers.
+
+    A template may trim an answer, or write the last one differently from the others. So neither searching for the
+    answer nor rendering the chat up to it tells where it is. Instead the whole chat is rendered again, with a
+    placeholder for that one answer. The answer is where the two texts differ.
+    """
+
+    def __init__(self, tokenizer: Any, date: str) -> None:
+        self.tokenizer = tokenizer
+        self.today = datetime.datetime.fromisoformat(date)
+        self.markers = {id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
+        # A short chat shows what the template writes after an answer, up to the next question or to the end.
+        probe = [{"role": role, "content": PLACEHOLDER} for role in ("user", "assistant") * 2]
+        *_, between_turns, _, after_last = self.render(probe, {}).split(PLACEHOLDER)
+        self.reach = max(len(between_turns), len(after_last))
+        self.turn_ends = [id for text in (between_turns, after_last) for id in self.first_marker(text)]
+
+    def first_marker(self, text: str) -> list[int]:
+        return [id for id in self.tokenize(text)["input_ids"] if id in self.markers][:1]
+
+    def tokenize(self, text: str) -> Any:
+        """The template writes any BOS itself."""
+        return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+
+    def render(self, messages: list[Record], options: Record) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, strftime_now=self.today.strftime, **options
+            )
+        except ImportError:
+            raise
+        except Exception as error:  # a template is a program, which may fail in any way
+            raise ValueError(f"the chat template fails: {error}") from None
+        return without_surrogates(text)
+
+    def find_answer(self, text: str, messages: list[Record], index: int, options: Record) -> tuple[int, int] | None:
+        """Returns the answer's range in `text`, with any reasoning and tool calls; None if the template drops it."""
+        stand_in = {"role": "assistant", "content": PLACEHOLDER}
+        other = self.render([*messages[:index], stand_in, *messages[index + 1 :]], options)
+        if other == text:
+            return None
+        start = shared_start(text, other)
+        return start, len(text) - shared_start(text[start:][::-1], other[start:][::-1])
+
+    def encode(self, record: Record, messages: list[Record], prompt_turns: int) -> Record:
+        options = {key: record[key] for key in ("tools", "documents") if record.get(key)}
+        if isinstance(options.get("tools"), str):
+            options["tools"] = json.loads(options["tools"])
+        options.update(record.get("chat_template_kwargs") or {})
+        answers = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
+        answers = [i for i in answers if i >= prompt_turns]
+        if not answers:
+            return {"input_ids": []}
+        text = self.render(messages, options)
+        encoded = self.tokenize(text)
+        ids = encoded["input_ids"]
+        starts, ends = zip(*encoded["offset_mapping"])
+        counted: set[int] = set()
+        turn_ends: set[int] = set()
+
+        for index in answers:
+            if not (found := self.find_answer(text, messages, index, options)):
+                continue
+            first, after = (bisect.bisect_right(ends, at) for at in found)
+            nearby = range(after, bisect.bisect_right(starts, found[1] + self.reach))
+            end = next((i for i in nearby if ids[i] in self.markers), None)
+            if end is None and index == len(messages) - 1:
+                # The template has no end token, so the model must learn to stop at whatever opens the next turn.
+                end = len(ids)
+                ids.append(self.turn_ends[0] if self.turn_ends else end_of_text(self.tokenizer))
+            if end is None:
+                counted.update(range(first, bisect.bisect_left(starts, found[1])))
+            else:
+                counted.update(range(first, end + 1))
+                turn_ends.add(end)
+        return {
+            "input_ids": ids,
+            "labels": [id if i in counted else IGNORED_LABEL for i, id in enumerate(ids)],
+            "moe_data_turn_ends": [int(i in turn_ends) for i in range(len(ids))],
+        }
+
+    def ask(self, question: str) -> Record:
+        text = self.render([{"role": "user", "content": question}], {"add_generation_prompt": True})
+        return {"input_ids": self.tokenize(text)["input_ids"], "turn_ends": self.turn_ends}
+
+
+def encode_completion(encoder: DocumentEncoder, prompt: str, completion: str) -> Record:
+    """This follows encode_completion in moe/data/example_encoding.h."""
+    alone, joined = encoder.tokenize([without_surrogates(prompt), without_surrogates(prompt + completion)])
+    shared = shared_start(alone, joined)
+    ignored, counted = encoder.prefix + joined[:shared], joined[shared:]
+    if counted[-1:] != [encoder.end]:
+        counted.append(encoder.end)
+    return {"input_ids": ignored + counted, "labels": [IGNORED_LABEL] * len(ignored) + counted}
+
+
+class ExampleConverter:
+    """The first request has the tokenizer's files. Each later one has lines of JSONL, and gets as many back."""
+
+    def __init__(self) -> None:
+        self.setup: Record = {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        files = self.setup["files"]
+        if "folder" in self.setup:  # it has no tokenizer.json, so only transformers knows which files it needs
+            tokenizer = load_tokenizer(self.setup["folder"])
+            tokenizer.chat_template = files.get("chat_template.jinja", tokenizer.chat_template)
+            return tokenizer
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(content.encode())
+            return load_tokenizer(folder)
+
+    @functools.cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.setup["date"])
+
+    @functools.cached_property
+    def documents(self) -> DocumentEncoder:
+        return DocumentEncoder(self.tokenizer, prompt_prefix(self.tokenizer))
+
+    def convert(self, record: Any) -> Record | None:
+        """Returns None for a record that the trainer reads, or refuses, by itself."""
+        is_example = isinstance(record, dict) and not isinstance(record.get("text", 0), (str, type(None)))
+        if not is_example or isinstance(record.get("input_ids"), list):
+            return None
+        if chat := chat_of(record):
+            return self.chats.encode(record, *chat)
+        if self.setup["encodes_completions"] and all(isinstance(record.get(k), str) for k in ("prompt", "completion")):
+            return encode_completion(self.documents, record["prompt"], record["completion"])
+        return None
+
+    def convert_line(self, line: bytes) -> bytes:
+        try:
+            record = json.loads(line.decode(errors="replace").removeprefix("\ufeff"))
+        except (ValueError, RecursionError):
+            return line
+        try:
+            converted = self.convert(record)
+        except (ValueError, TypeError, KeyError) as error:
+            converted = {"moe_data_problem": f"cannot be read as a chat: {error}; mend or remove it"}
+        return line if converted is None else json.dumps(converted).encode()
+
+    def respond(self, request: bytes) -> bytes:
+        if self.setup:
+            return b"\n".join(map(self.convert_line, request.split(b"\n")))
+        self.setup = json.loads(request)
+        end_of_text(self.tokenizer)  # a tokenizer that cannot serve is no fault of a record
+        return json.dumps(self.chats.ask(self.setup["question"]) if "question" in self.setup else {}).encode()
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -413,6 +639,9 @@ def command_line() -> argparse.ArgumentParser:
     encode.add_argument("--tokenizer", required=True, help="a folder, or a tokenizer.json")
     encode.add_argument("--prefix", help="the ids that start a document, as a JSON list; else those of a prompt")
     encode.set_defaults(run=serve_encoding)
+
+    examples = commands.add_parser("examples", help="tokenize the chats that the trainer sends")
+    examples.set_defaults(run=lambda _: serve(ExampleConverter().respond))
     return parser
 
 

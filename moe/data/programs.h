@@ -120,3 +120,46 @@ static inline Program start_moe_data(const char *command, const char *option, co
         "moe_data", "`make` and `make install` put it beside " PROGRAM ", and `apt install python3` gives it Python",
         words, input);
 }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// With transformers, moe_data takes seconds to start. So one process then serves many requests, and answers each before
+// it gets the next. A request or an answer is its size in bytes, as a uint64, and then its content.
+
+typedef struct {
+    Text why; // it is needed; this starts an error message
+    Program program;
+    FILE *requests, *answers;
+} Server;
+
+static inline Server start_server(Text why, const char *command, const char *option, const char *argument) {
+    int requests[2];
+    open_pipe(requests);
+    signal(SIGPIPE, SIG_IGN); // if moe_data fails, we want its message
+    Server s = {.why = why, .program = start_moe_data(command, option, argument, requests[READ_END])};
+    close(requests[READ_END]);
+    s.requests = fdopen(requests[WRITE_END], "w");
+    s.answers = fdopen(fcntl(s.program.output, F_DUPFD_CLOEXEC, 0), "r");
+    if (!s.requests || !s.answers) die("cannot talk to moe_data: %s; raise `ulimit -n`", strerror(errno));
+    return s;
+}
+
+// Dies unless all has gone well, on our side and on moe_data's.
+static inline void finish_server(Server *s, bool answered) {
+    fclose(s->requests);
+    fclose(s->answers);
+    const Text problem = finish_program(&s->program);
+    if (answered && !*problem.s) return;
+    if (isatty(STDERR_FILENO)) fputs("\r\x1B[K", stderr); // erases any line of progress
+    die("%s: %s", s->why.s, *problem.s ? problem.s : "it ended without an answer");
+}
+
+// The caller frees the answer.
+static inline Bytes ask_server(Server *s, Bytes request) {
+    uint64_t size = request.size;
+    const bool sent = fwrite(&size, sizeof size, 1, s->requests) == 1 &&
+                      fwrite(request.at, 1, size, s->requests) == size && fflush(s->requests) == 0;
+    if (!sent || fread(&size, sizeof size, 1, s->answers) != 1 || size > UINT32_MAX) finish_server(s, false);
+    const Bytes answer = {.at = allocate(size + 1, 1), .size = size};
+    if (fread(answer.at, 1, size, s->answers) != size) finish_server(s, false);
+    return answer;
+}

@@ -1,4 +1,5 @@
-// A record is a JSON object with one document in a field. This finds that field, or says what is wrong with the record.
+// A record is a JSON object with one document in a field, or an example for fine-tuning. This tells which, or says what
+// is wrong with the record.
 #pragma once
 #include "moe/base/json.h"
 
@@ -15,7 +16,27 @@ static inline bool has_text_field(const Json *record, const char *key) {
     return value ? value->type == JSON_STRING : has_key(record, key);
 }
 
+typedef enum { NO_EXAMPLE, TOKEN_IDS, COMPLETION, CHAT } ExampleForm;
+
+static inline bool has_field(const Json *record, const char *key, JsonType type) {
+    return json_get(record, key) && json_get(record, key)->type == type;
+}
+
+// moe_data.py tries the forms in the same order.
+static inline ExampleForm example_form(const Json *record) {
+    if (has_text_field(record, "text")) return NO_EXAMPLE;
+    if (has_field(record, "input_ids", JSON_ARRAY)) return TOKEN_IDS;
+    if (has_field(record, "messages", JSON_ARRAY) || has_field(record, "conversations", JSON_ARRAY)) return CHAT;
+    if (has_field(record, "prompt", JSON_STRING) && has_field(record, "completion", JSON_STRING)) return COMPLETION;
+    if (has_field(record, "prompt", JSON_ARRAY) && has_field(record, "completion", JSON_ARRAY)) return CHAT;
+    return has_field(record, "instruction", JSON_STRING) && has_field(record, "output", JSON_STRING) ? CHAT
+                                                                                                     : NO_EXAMPLE;
+}
+
 static inline Text missing_text_problem(const Json *record, const char *key) {
+    if (example_form(record) && equal(key, "text"))
+        return text(
+            "is an example, and has no string \"text\"; train on examples in a run of their own, without --text-key");
     Text keys = {""};
     for (const Json *j = json_first(record); j && strlen(keys.s) < 200; j = j->next)
         if (j->type == JSON_STRING) keys = text("%s%s%.40s", keys.s, *keys.s ? ", " : "", j->key);

@@ -53,6 +53,7 @@ static Text file_list_difference(const char *out, const DataFiles *files) {
 // learnt as text or as tokens some files that are now skipped or parsed.
 static bool meets_a_correction(const DataFiles *files, const char *pattern) {
     bool corrected = files->skipped[METADATA].count || files->skipped[ODD].count || files->skipped[OF_A_RUN].count;
+    corrected |= files->examples;
     corrected |= files->texts && files->tokenizer && files->tokenizer->prefix.count;
     corrected |= pattern && is_glob(pattern) && *find_double_star(pattern);
     FOR_FILES(f, files)

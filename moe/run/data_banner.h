@@ -1,5 +1,6 @@
 // The banner's lines on the data and the tokenizer: what is trained on, what was left out, and what was guessed.
 #pragma once
+#include "moe/run/example_banner.h"
 #include "moe/run/run.h"
 
 static void print_data(const Run *run) {
@@ -12,7 +13,7 @@ static void print_data(const Run *run) {
 
     const size_t sequences = run->progress.position + (o->steps - run->progress.step) * o->batch;
     printf("plan        %zu steps of %zu x %zu tokens, %.2f epochs", o->steps, o->batch, o->seq_len,
-           (double)sequences / (double)stream_sequences(train, o->seq_len));
+           (double)sequences / (double)epoch_sequences(&run->data));
     if (o->micro_batch < o->batch / world.ranks) printf(", %zu sequences at a time", o->micro_batch);
     putchar('\n');
 }
@@ -62,5 +63,6 @@ static void print_tokenizer(const Run *run) {
     if (run->data.made_tokenizer && *run->model.origin.s)
         puts(
             "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
+    print_examples(run);
     print_data_warnings(run);
 }

@@ -1,8 +1,11 @@
 // The rules behind each "auto" that depends only on other flags. --micro-batch, --peak-tflops and the GPU's kernels
 // wait for the device, and --eval-every for the data. --save-every stays "auto", which goes by the clock.
+// moe/run/data_defaults.h has the rules for examples and --epochs.
 #pragma once
 #include "moe/model/families.h"
 #include "moe/run/options.h"
+
+enum { DEFAULT_BATCH = 16, DEFAULT_STEPS = 600 };
 
 static void count_default(size_t *field, size_t value) {
     if (*field == AUTO) *field = value;
@@ -56,23 +59,30 @@ static Config with_typed_flags(Config before, const Options *o, bool (*applies)(
     return c;
 }
 
-// Returns the flags for training this model.
+static size_t seq_len_for_text(const Options *o, const Config *model) {
+    const size_t length = o->init && model->max_positions ? min_size(model->max_positions, 2048) : 128;
+    return model->window ? min_size(length, model->window) : length;
+}
+
+// Returns the flags for training this model. Under --tokens or --epochs, --steps stays "auto" until the data is known.
 static Options with_training_defaults(Options o, Config model) {
     o.model = model;
     o.lora = model.tuning.lora_rank;
     o.lora_alpha = model.tuning.lora_alpha;
     real_default(&o.aux_loss, families[model.family].aux_loss);
+    real_default(&o.z_loss, 0.001);
     real_default(&o.bias_rate, model.selection_bias ? families[model.family].bias_rate : 0);
 
     // Adam's best learning rate falls about as 1 / width. docs/learning.md has the runs behind 0.25 and 0.5.
     const double lr_times_width = model.tuning.lora_rank ? 0.5 : o.init ? 0.05 : model.tie_embeddings ? 0.25 : 0.5;
     real_default(&o.lr, lr_times_width / (double)model.dim);
     real_default(&o.min_lr, o.lr / 10);
+    if (o.tokens == AUTO && isnan(o.epochs)) count_default(&o.steps, DEFAULT_STEPS);
     count_default(&o.warmup, min_size(o.steps / 20, 2000));
     count_default(&o.decay_steps, o.steps / 5);
 
-    const size_t length = o.init && model.max_positions ? min_size(model.max_positions, 2048) : 128;
-    count_default(&o.seq_len, model.window ? min_size(length, model.window) : length);
+    count_default(&o.seq_len, seq_len_for_text(&o, &model));
+    count_default(&o.batch, DEFAULT_BATCH);
     if (o.steps || !model.max_positions) o.model.max_positions = max_size(model.max_positions, o.seq_len);
     return o;
 }

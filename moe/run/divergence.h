@@ -32,7 +32,7 @@ static void warn_if_diverged(const Run *run) {
 
 static Text describe_bad_step(const Run *run, const StepReport *report) {
     return text("step %zu is not finite (loss %g, gradient norm %g), so it changed nothing", run->progress.step + 1,
-                report->totals.loss / (double)report->tokens, report->grad_norm);
+                mean_loss(report), report->grad_norm);
 }
 
 // Weights that have given a NaN may be ruined, so they are not saved.

@@ -4,14 +4,23 @@
 #pragma once
 #include "moe/run/banner.h"
 #include "moe/run/check_flags.h"
+#include "moe/run/data_defaults.h"
 #include "moe/run/defaults.h"
 #include "moe/run/divergence.h"
 #include "moe/run/export.h"
+#include "moe/run/prompt.h"
 #include "moe/run/run.h"
 #include "moe/run/signals.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Starting
+
+static void apply_defaults(Run *run, Options flags) {
+    run->options = with_training_defaults(flags, run->model.config);
+    if (*run->model.tokenizer_beside_data.s) run->options.tokenizer = run->model.tokenizer_beside_data.s;
+    check_training(&run->options);
+    run->progress = starting_progress(&flags, &run->saved);
+}
 
 // From the command line and any saved run, this decides the model and all flags that need neither device nor data.
 static void decide_model_and_flags(Run *run, FILE *notes) {
@@ -19,12 +28,40 @@ static void decide_model_and_flags(Run *run, FILE *notes) {
     run->model = choose_model(&merged, &run->saved, notes);
     check_model(&merged, &run->model.config);
     check_something_trains(&merged, &run->model.config);
-
-    run->options = with_training_defaults(merged, run->model.config);
-    if (*run->model.tokenizer_beside_data.s) run->options.tokenizer = run->model.tokenizer_beside_data.s;
-    check_training(&run->options);
-    run->progress = starting_progress(&merged, &run->saved);
+    apply_defaults(run, merged);
     run->last_saved = run->saved.checkpoint;
+}
+
+// Finds the files of the data and of the prompt. A new run also notes the date, for its chat template.
+static void find_files(Run *run) {
+    Options *o = &run->options;
+    if (!*o->chat_date) strftime(o->chat_date, sizeof o->chat_date, "%Y-%m-%d", localtime(&(time_t){time(NULL)}));
+    broadcast(o->chat_date, sizeof o->chat_date);
+    if (o->prompt_file && o->sample_tokens) run->prompt_in_file = read_prompt_file(o->prompt_file);
+    run->data = find_data_files(o, &run->model, &run->saved);
+    o->examples = run->data.train_files.examples || run->data.validation_files.examples;
+    if (!same_as_rank_0(o->examples)) die("--data is not the same here as on rank 0; give every rank the same files");
+}
+
+// The defaults so far were those for text of an unknown size. This reads the data, and applies them again.
+static void read_data(Run *run) {
+    Data *data = &run->data;
+    if (*run->model.origin.s && !run->options.dry_run) check_can_open(run->model.origin.s);
+    open_data(data, &run->options, &run->model, &run->saved, &run->output, run->ranks.info);
+    Options flags = merge_flags(&run->typed, &run->saved);
+    flags.examples = run->options.examples;
+    memcpy(flags.chat_date, run->options.chat_date, sizeof flags.chat_date);
+    apply_defaults(run, fit_flags_to_data(flags, &run->model.config, data, &run->saved));
+
+    const FewIds turn_ends = data->train_examples.counts.turn_ends;
+    if (!turn_ends.count) return;
+    adopt_chat_format(&data->tokenizer, turn_ends);
+    if (!data->made_tokenizer) run->model.tokenizer = data->tokenizer; // it owns the files that have been replaced
+}
+
+static bool has_nothing_to_do(const Run *run) {
+    return run->saved.has_checkpoint && run->progress.step >= run->options.steps && !run->options.dry_run &&
+           !awaits_export(run);
 }
 
 // Returns the flags with what the device and the data have settled. These are the ones that the run saves.
@@ -47,6 +84,8 @@ static void create_model(Run *run) {
     run->setup.check_seconds += now() - start;
     run->inputs = allocate(plan->micro_batch * plan->seq_len, sizeof *run->inputs);
     run->targets = allocate(plan->micro_batch * plan->seq_len, sizeof *run->targets);
+    run->positions = allocate(plan->micro_batch * plan->seq_len, sizeof *run->positions);
+    run->lengths = allocate(plan->micro_batch, sizeof *run->lengths);
     run->load = allocate(moe_layers(&plan->config) * plan->config.experts, sizeof *run->load);
 }
 
@@ -112,7 +151,12 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     check_same_flags(o); // again, for what the ranks have read from files
     check_same_config(&o->model);
     check_can_export(o, &run->saved);
-    if (run->saved.has_checkpoint && run->progress.step >= o->steps && !o->dry_run && !awaits_export(run)) {
+
+    // Examples, --tokens and --epochs shape the run, so their data is read first. Other data waits for quicker checks.
+    if (!has_nothing_to_do(run)) find_files(run);
+    const bool data_comes_first = o->examples || (o->steps == AUTO && (run->data.train_files.count || !o->dry_run));
+    if (data_comes_first) read_data(run);
+    if (has_nothing_to_do(run)) {
         report_no_steps_left(run);
         return false;
     }
@@ -126,8 +170,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     }
 
     // 5. The data
-    if (*run->model.origin.s) check_can_open(run->model.origin.s);
-    run->data = open_data(o, &run->model, &run->saved, &run->output, &run->ranks.info[0]);
+    if (!data_comes_first) read_data(run);
     const double peak = peak_tflops(o, &run->ranks, &run->setup);
     const double total_peak = peak * 1e12 * (double)world.ranks;
     if (world.rank == 0 && writes_output(o) && !o->no_save)
@@ -178,6 +221,9 @@ static int run_finish(Run *run) {
     free(run->notes.at);
     free(run->inputs);
     free(run->targets);
+    free(run->positions);
+    free(run->lengths);
+    free(run->prompt_in_file);
     free(run->load);
     finish_ranks(&run->ranks);
     return stopped ? EXIT_STOPPED : 0;

@@ -6,11 +6,15 @@
 
 typedef struct {
     Totals totals;
-    size_t tokens;
+    size_t tokens, targets; // without padding; the targets are those that count in the loss
+    double flops;
     double grad_norm, lr, seconds;
     double waited; // seconds spent waiting for other ranks, as a mean over the ranks
     bool finite;   // false if the loss or the gradient was NaN or infinite, so that the step changed nothing
 } StepReport;
+
+// A step that has no target has the loss 0.
+static double mean_loss(const StepReport *r) { return r->totals.loss / (double)max_size(r->targets, 1); }
 
 typedef struct {
     FILE *file; // NULL if the run writes nothing, and on every rank but 0
@@ -91,11 +95,12 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
     if (!is_logging(log)) return;
     const Config *c = &log->plan->config;
     const double tokens = (double)r->tokens;
-    const double loss = r->totals.loss / tokens;
+    const double loss = mean_loss(r);
     const double load = max_load(r->totals.load, c, r->tokens);
     const double speed = tokens / r->seconds;
-    const double flops = speed * (double)flops_per_token(c, log->plan->seq_len);
+    const double flops = r->flops / r->seconds;
     record_begin(log, progress);
+    fprintf(log->file, ", \"target_tokens\": %zu", r->targets);
     record_real(log, "loss", loss);
     record_real(log, "aux_loss", r->totals.aux_loss / tokens);
     record_real(log, "z_loss", r->totals.z_loss / tokens);
@@ -117,17 +122,19 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
            human_time(log->step_seconds * (double)(steps - progress->step)).s);
 }
 
-static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, size_t tokens) {
+static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, Work size) {
     const Config *c = &log->plan->config;
+    const size_t tokens = size.tokens;
+    const double loss = totals->loss / (double)size.targets;
     const size_t experts = moe_layers(c) * c->experts; // in all layers
     const size_t idle = idle_experts(totals->load, c, tokens);
-    printf("validation  loss %.4f on %zu tokens", totals->loss / (double)tokens, tokens);
+    printf("validation  loss %.4f on %zu tokens", loss, size.targets);
     if (experts) printf(" | load %.2f | %zu of %zu experts idle", max_load(totals->load, c, tokens), idle, experts);
     putchar('\n');
     if (!is_logging(log)) return;
 
     record_begin(log, progress);
-    record_real(log, "val_loss", totals->loss / (double)tokens);
+    record_real(log, "val_loss", loss);
     fputs(", \"load\": [", log->file);
     for (size_t i = 0; i < experts; i++)
         fprintf(log->file, "%s%zu", i == 0 ? "[" : i % c->experts ? ", " : "], [", totals->load[i]);

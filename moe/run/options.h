@@ -24,27 +24,31 @@ enum { MAX_OPTIONS = 128, MAX_LORA_RANK = 1024, MAX_LORA_ALPHA = 1000000 };
 // return a changed copy and leave the one that it was given as it was.
 typedef struct {
     Config model;
-    const char *config, *init, *data, *val_data, *text_key, *tokenizer, *out, *prompt;
+    const char *config, *init, *data, *val_data, *text_key, *tokenizer, *out, *prompt, *prompt_file;
     size_t gpus; // after merge_flags, the number of ranks on any device
-    size_t ep, comm_sms, seq_len, batch, micro_batch, steps, warmup, decay_steps, seed;
+    size_t ep, comm_sms, seq_len, batch, micro_batch, steps, tokens, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
     const char *freeze, *export_to;
     size_t lora;
     double lora_alpha;
     double aux_loss, z_loss, bias_rate;
-    double lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip;
-    double peak_tflops, temperature;
+    double epochs, lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip;
+    double peak_tflops, temperature, top_p;
     Schedule schedule;
     DeviceChoice device;
     GemmChoice gemm;
     AttentionChoice attention;
-    bool resume, no_shuffle, no_save, recompute, profile, dry_run, help, version;
+    bool resume, doc_mask, chat, no_shuffle, no_save, recompute, profile, dry_run, help, version;
 
     Source source[MAX_OPTIONS]; // for each row of the table
 
     // These have no flag, but are saved with the flags, so that a resumed run can use the same GPU kernels.
     char kernels_chosen_on[256]; // the card on which `gemm` and `attention` were chosen, or ""
     bool memory_was_tight;       // the plan on that card was not roomy
+
+    // These have no flag either.
+    bool examples;      // --data or --val-data holds examples
+    char chat_date[16]; // the day on which the run began, which its chat template goes on taking for today
 } Options;
 
 // clang-format off
@@ -65,24 +69,30 @@ static const Flag option_table[] = {
     {"lora-alpha",     REAL,   AT(lora_alpha),    "auto",  "an adapter counts alpha / rank times; auto is the rank", 0, MAX_LORA_ALPHA},
     {"freeze",         STRING, AT(freeze),        NULL,    "parts to leave as they are, with commas: embedding,attention,router,experts,mlp,norms,head"},
     {"Balancing"},
-    {"aux-loss",       REAL,   AT(aux_loss),      "auto",  "weight of the balancing loss; auto is the family's", 0, 1e6},
-    {"z-loss",         REAL,   AT(z_loss),        "0.001", "weight of the router's z-loss", 0, 1e6},
-    {"bias-rate",      REAL,   AT(bias_rate),     "auto",  "step of the selection bias, which any model gets if this is above 0; auto is the family's", 0, 1e6},
+    {"aux-loss",       REAL,   AT(aux_loss),      "auto",  "weight of the balancing loss; auto is the family's, or 0 on examples", 0, 1e6},
+    {"z-loss",         REAL,   AT(z_loss),        "auto",  "weight of the router's z-loss; auto is 0.001, or 0 on examples", 0, 1e6},
+    {"bias-rate",      REAL,   AT(bias_rate),     "auto",  "step of the selection bias, which any model gets if this is above 0; auto is as for --aux-loss", 0, 1e6},
     {"Data"},
-    {"data",           PATH,   AT(data),          NULL,    "text, records or tokens: a file, folder or quoted glob; else our own source",
+    {"data",           PATH,   AT(data),          NULL,    "text, records, examples or tokens: a file, folder or quoted glob; else our own source",
                        .per_machine = true},
     {"val-data",       PATH,   AT(val_data),      NULL,    "validation data; else the last tenth of --data is held out",
                        .per_machine = true},
     {"text-key",       STRING, AT(text_key),      "text",  "the field or column of a record that holds its text"},
     {"tokenizer",      PATH,   AT(tokenizer),     NULL,    "a tokenizer.json or its folder; else the model's, the one beside token files, or bytes",
                        .per_machine = true},
-    {"seq-len",        COUNT,  AT(seq_len),       "auto",  "tokens in a sequence; auto is 128, or under --init the model's, up to 2048", 1, 1 << 24},
-    {"batch",          COUNT,  AT(batch),         "16",    "sequences in a step, over all ranks", 1, 1 << 24},
+    {"seq-len",        COUNT,  AT(seq_len),       "auto",  "tokens in a sequence; auto is 128, or under --init the model's, up to 2048; on examples, what suits them", 1, 1 << 24},
+    {"batch",          COUNT,  AT(batch),         "auto",  "sequences in a step, over all ranks; auto is 16, or on examples what suits their number", 1, 1 << 24},
     {"micro-batch",    COUNT,  AT(micro_batch),   "auto",  "sequences at a time on a rank; auto is what fits in memory", 1, 1 << 24,
                        .follows = "batch|seq-len|gpus|ep"},
+    {"doc-mask",       SWITCH, AT(doc_mask),      "false", "keep attention within each document, as it always is on examples"},
     {"no-shuffle",     SWITCH, AT(no_shuffle),    "false", "take the sequences in order"},
     {"Optimiser"},
-    {"steps",          COUNT,  AT(steps),         "600",   "updates in the whole run; 0 only evaluates and samples", 0, 1e12},
+    {"steps",          COUNT,  AT(steps),         "auto",  "updates in the whole run; auto is 600, or 3 epochs of examples; 0 only evaluates and samples", 0, 1e12,
+                       .sets = "length"},
+    {"tokens",         COUNT,  AT(tokens),        "auto",  "set --steps so as to train on this many tokens", 1, 9e15,
+                       .sets = "length"},
+    {"epochs",         REAL,   AT(epochs),        "auto",  "or so as to pass over the data this often; of these three, the later wins", 1e-9, 1e9,
+                       .sets = "length"},
     {"lr",             REAL,   AT(lr),            "auto",  "peak learning rate; auto is 0.5 / --dim, or 0.25 / --dim if tied, or 0.05 / --dim under --init without --lora", 0, 1e38},
     {"min-lr",         REAL,   AT(min_lr),        "auto",  "learning rate at the last step; auto is a tenth of --lr", 0, 1e38,
                        .follows = "lr"},
@@ -121,9 +131,14 @@ static const Flag option_table[] = {
                        .on_resume = NOT_INHERITED},
     {"eval-every",     COUNT,  AT(eval_every),    "auto",  "steps between evaluations; auto is 200, or more if they are slow; 0 is never", 0, 1e12},
     {"eval-tokens",    COUNT,  AT(eval_tokens),   "10000000", "most tokens in an evaluation; 0 is all", 0, 9e15},
-    {"prompt",         STRING, AT(prompt),        NULL,    "text that the sample at the end goes on from; else a new line"},
+    {"prompt",         STRING, AT(prompt),        NULL,    "text that the sample at the end goes on from; else a new line",
+                       .sets = "prompt"},
+    {"prompt-file",    PATH,   AT(prompt_file),   NULL,    "a file that has that text",
+                       .sets = "prompt"},
+    {"chat",           SWITCH, AT(chat),          "false", "answer the prompt through the chat template; a run on chats turns this on"},
     {"sample-tokens",  COUNT,  AT(sample_tokens), "300",   "length of that sample; 0 is none", 0, 1e9},
     {"temperature",    REAL,   AT(temperature),   "0.8",   "of sampling; 0 takes the likeliest token", 0, 1e6},
+    {"top-p",          REAL,   AT(top_p),         "1",     "sample from the fewest tokens that have this much of the probability", 0, 1},
     {"profile",        SWITCH, AT(profile),       "false", "print time and GFLOP/s by operation at the end",
                        .on_resume = NOT_INHERITED},
     {"dry-run",        SWITCH, AT(dry_run),       "false", "print parameters, FLOPs and memory as JSON, and stop",
@@ -154,6 +169,20 @@ static bool row_was_typed(const Options *o, const Flag *flag) {
 static bool was_typed(const Options *o, const void *field) {
     return row_was_typed(o, &option_table[row_of_field(o, field)]);
 }
+
+static bool set_the_same(const Flag *a, const Flag *b) {
+    return a == b || (a->sets && b->sets && equal(a->sets, b->sets));
+}
+
+// Whether the user chose this flag's value, with it or with another that sets the same thing.
+static bool was_chosen(const Options *o, const Flag *flag) {
+    FOR_OPTIONS(other)
+        if (set_the_same(flag, other) && row_was_typed(o, other)) return true;
+    return false;
+}
+
+// Whether the run's batches have positions: see Batch in moe/model/backend.h.
+static bool is_masked(const Options *o) { return o->examples || o->doc_mask; }
 
 // A run that takes no step writes nothing, unless it is given a folder.
 static bool writes_output(const Options *o) { return o->steps || o->out; }
@@ -212,6 +241,7 @@ static Options parse_options(int argc, char **argv) {
     check_option_table();
     Options o = {0};
     FOR_OPTIONS(flag) flag_set_default(&o, flag);
+    const Options defaults = o;
     for (int i = 1; i < argc; i++) {
         o.help = is_help_flag(argv[i]);
         o.version = equal(argv[i], "--version");
@@ -220,6 +250,11 @@ static Options parse_options(int argc, char **argv) {
             die("\"%s\" is not a flag; put a glob or a prompt in quotes, and turn a switch off with --flag=false",
                 argv[i]);
         const Flag *flag = parse_flag(&o, option_table, LENGTH(option_table), argc, argv, &i);
+        FOR_OPTIONS(earlier) {
+            if (earlier == flag || !set_the_same(flag, earlier)) continue;
+            flag_copy(&o, &defaults, earlier);
+            o.source[row_of(earlier)] = FROM_DEFAULT;
+        }
         o.source[row_of(flag)] = FROM_THIS_COMMAND;
     }
     return o;

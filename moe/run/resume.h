@@ -79,7 +79,7 @@ static ResumeRule resume_rule(const Flag *flag) { return is_model_flag(flag) ? F
 // Returns the saved flags from which this one is inherited. What the user has chosen is as it was last given. What a
 // default came to stays as it is in the checkpoint, since a start that saved nothing may have had another machine.
 static const Options *inherited_from(const SavedRun *saved, const Flag *flag) {
-    const bool chosen = row_was_typed(&saved->last_given, flag) || row_was_typed(&saved->options, flag);
+    const bool chosen = was_chosen(&saved->last_given, flag) || was_chosen(&saved->options, flag);
     return saved->settings && chosen ? &saved->last_given : &saved->options;
 }
 
@@ -95,7 +95,7 @@ static bool inherits(const Options *typed, const SavedRun *saved, const Flag *fl
     if (rule == FROM_CHECKPOINT && saved->has_checkpoint) return false; // choose_model reads it from the checkpoint
     if (rule == FIRST_START && saved->options.lora && row_was_typed(typed, flag)) return false; // it names the base
     if (rule == FIRST_START && saved->has_checkpoint) return true; // a job script passes --init at every start
-    if (row_was_typed(typed, flag)) return false;
+    if (was_chosen(typed, flag)) return false;
     // A run that has taken a step keeps what its defaults came to. One that has not applies them afresh.
     return saved->progress.step > 0 || row_was_typed(inherited_from(saved, flag), flag);
 }
@@ -128,6 +128,10 @@ static Options merge_flags(const Options *typed, const SavedRun *saved) {
         flag_set_default(&o, flag);
         o.source[row_of(flag)] = FROM_DEFAULT;
     }
+    // --tokens and --epochs come to other steps once a step has another size.
+    const bool resized = o.batch != saved->options.batch || o.seq_len != saved->options.seq_len;
+    if (resized && (o.tokens != AUTO || !isnan(o.epochs))) o.steps = AUTO;
+    memcpy(o.chat_date, saved->options.chat_date, sizeof o.chat_date);
     return o;
 }
 

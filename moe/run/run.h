@@ -21,18 +21,20 @@ typedef struct {
     // The flags in force. Once the run has started, only --save-every and a CPU run's GPU kernels may still be "auto".
     Options options;
     const char *program;
-    Bytes notes; // lines for the banner, from the stages before it
+    Bytes notes;          // lines for the banner, from the stages before it
+    char *prompt_in_file; // the text of --prompt-file
 
     // Training changes the rest.
     bool started;
     Device device;
     Progress progress;
     Output output;
-    Text last_saved;       // the newest checkpoint's folder, or ""
-    double saved_at;       // the time of that save, or of the start
-    Text problem;          // the first fault that this rank has found in the data, or ""
-    int *inputs, *targets; // (micro-batch, T)
-    size_t *load;          // (MoE layers, E)
+    Text last_saved;          // the newest checkpoint's folder, or ""
+    double saved_at;          // the time of that save, or of the start
+    Text problem;             // the first fault that this rank has found in the data, or ""
+    int *inputs, *targets;    // (micro-batch, T)
+    int *positions, *lengths; // as in a Batch
+    size_t *load;             // (MoE layers, E)
 } Run;
 
 static bool is_saved(const Run *run) {

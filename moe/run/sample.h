@@ -2,8 +2,30 @@
 // text so far, so that each new token costs one token's forward pass.
 #pragma once
 #include "moe/base/utf8.h"
+#include "moe/run/prompt.h"
 #include "moe/run/run.h"
 #include "moe/run/signals.h"
+
+static int by_falling_value(const void *a, const void *b) {
+    const float x = *(const float *)a, y = *(const float *)b;
+    return (x < y) - (x > y);
+}
+
+// Nucleus sampling (Holtzman et al. 2019, "The Curious Case of Neural Text Degeneration"). This keeps the likeliest
+// tokens, until they have top_p of the probability, and gives the others the logit -infinity.
+static void keep_top_p(float *logits, size_t V, double temperature, double top_p) {
+    if (top_p == 1 || temperature == 0) return;
+    float *sorted = memcpy(allocate(V, sizeof *sorted), logits, V * sizeof *sorted);
+    qsort(sorted, V, sizeof *sorted, by_falling_value);
+    double total = 0;
+    for (size_t v = 0; v < V; v++) total += exp((sorted[v] - sorted[0]) / temperature);
+    size_t last = 0;
+    for (double kept = 1; last + 1 < V && kept < top_p * total;)
+        kept += exp((sorted[++last] - sorted[0]) / temperature);
+    for (size_t v = 0; v < V; v++)
+        if (logits[v] < sorted[last]) logits[v] = -INFINITY;
+    free(sorted);
+}
 
 // Draws from softmax(logits / temperature), given a uniform number below 1.
 static int pick_token(const float *logits, size_t V, double temperature, double uniform) {
@@ -32,32 +54,14 @@ static void print_span(Pending *pending, Span text) {
 }
 
 // Returns how many tokens the context starts with.
-static size_t encode_prompt(int *context, const Options *o, const Tokenizer *t) {
-    const char *prompt = o->prompt && *o->prompt ? o->prompt : "\n";
-    Encoder encoder = {.bpe = t->bpe};
-    Ids ids = {0};
+static size_t fill_context(int *context, Ids ids, size_t T) {
     size_t count = 0;
-    for (size_t i = 0; i < t->prefix.count; i++) PUSH(ids, (uint32_t)t->prefix.at[i]);
-    encode(&ids, &encoder, prompt, strlen(prompt));
-    if (!ids.count) PUSH(ids, t->bpe->end_of_text);
-    for (size_t i = 0; i < ids.count; i++) {
-        if (ids.at[i] >= o->model.vocab)
-            die("--prompt has the token %u, which is past the model's vocabulary; leave it out", (unsigned)ids.at[i]);
-        push_token(context, &count, o->seq_len, (int)ids.at[i]);
-    }
+    for (size_t i = max_size(ids.count, T) - T; i < ids.count; i++) context[count++] = (int)ids.at[i];
     if (ids.count > count)
         printf(
             "warning     the prompt has %zu tokens, and the model sees only the last %zu; for all, use --seq-len %zu\n",
             ids.count, count, ids.count);
-    encoder_free(&encoder);
-    free(ids.at);
     return count;
-}
-
-static bool ends_sample(const Tokenizer *t, size_t token) {
-    for (size_t i = 0; i < t->eos.count; i++)
-        if (token == t->eos.at[i]) return true;
-    return token == t->bpe->end_of_text;
 }
 
 static void sample(Run *run) {
@@ -66,11 +70,14 @@ static void sample(Run *run) {
     if (!o->sample_tokens || !t->bpe || stop_requested()) return;
     int *context = allocate(o->seq_len, sizeof *context);
     float *logits = allocate(o->model.vocab, sizeof *logits);
-    size_t count = encode_prompt(context, o, t);
+    const Prompt prompt = make_prompt(run);
+    size_t count = fill_context(context, prompt.ids, o->seq_len);
     const size_t V = min_size(t->size, o->model.vocab); // ids past the tokenizer's are padding, and spell nothing
     Pending pending = {0};
     if (o->steps || run->data.validation.tokens) putchar('\n');
-    if (o->prompt) print_span(&pending, (Span){.at = o->prompt, .size = strlen(o->prompt)});
+    if (o->chat) fputs("> ", stdout);
+    print_span(&pending, (Span){.at = prompt.text, .size = strlen(prompt.text)});
+    if (o->chat) print_byte(stdout, &pending, '\n');
 
     const Device d = run->device;
     if (d.backend->allocate_cache) d.backend->allocate_cache(d.model, min_size(count + o->sample_tokens, o->seq_len));
@@ -83,14 +90,16 @@ static void sample(Run *run) {
         d.backend->next_token_logits(d.model, batch, logits);
         // A full context loses its first token at each step, which changes all the keys after it.
         cached = count < o->seq_len && d.backend->allocate_cache ? count : 0;
+        keep_top_p(logits, V, o->temperature, o->top_p);
         int token = pick_token(logits, V, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
         broadcast(&token, sizeof token);
-        if (ends_sample(t, (size_t)token)) break;
+        if (ends_sample(&prompt, (size_t)token)) break;
         push_token(context, &count, o->seq_len, token);
         print_span(&pending, token_bytes(t->bpe, (size_t)token));
     }
     print_byte(stdout, &pending, -1);
     putchar('\n');
+    free(prompt.ids.at);
     free(context);
     free(logits);
 }

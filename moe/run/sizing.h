@@ -21,6 +21,7 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
                  .train = o->steps > 0,
                  .only_samples = !o->steps && !o->data && !o->val_data && !o->dry_run,
                  .recompute = o->recompute,
+                 .masked = is_masked(o),
                  .aux_loss = o->aux_loss,
                  .z_loss = o->z_loss,
                  .step_batch = ceil_div(o->batch, o->gpus),
@@ -156,6 +157,10 @@ static void print_dry_run(const Options *o, const Plan *plan, const Memory *memo
     json_put_string(&w, "device", on_gpu ? "cuda" : "cpu");
     json_put_count(&w, "ranks", plan->layout.ranks);
     json_put_count(&w, "ep", plan->layout.ep);
+    if (o->steps == AUTO) fputs("null", json_key(&w, "steps")); // they depend on data that is not there yet
+    else json_put_count(&w, "steps", o->steps);
+    json_put_count(&w, "batch", o->batch);
+    json_put_count(&w, "seq_len", o->seq_len);
     json_put_count(&w, "micro_batch", plan->micro_batch);
     fputc('{', json_key(&w, "memory_per_rank"));
     for (Use use = 0; use < NUM_USES; use++) printf("\"%s\": %zu, ", use_names[use], memory->bytes[use]);

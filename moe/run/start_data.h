@@ -3,6 +3,7 @@
 #include "dataloader.h"
 #include "moe/data/file_warnings.h"
 #include "moe/run/changed_data.h"
+#include "moe/run/examples.h"
 #include "moe/run/start_model.h"
 #include "moe/run/token_cache.h"
 
@@ -13,9 +14,11 @@ typedef struct {
 } DataSource;
 
 typedef struct {
+    DataFiles train_files, validation_files; // until they are opened, and belong to the next two
     DataSource train_source, validation_source;
     Loader loader;
     Stream validation;
+    PackedExamples train_examples, validation_examples; // if those two streams have examples
     DataIdentity identity;
     bool read_anew;      // an earlier release, which saved this run, made other tokens of the same files
     Tokenizer tokenizer; // the model's, which still owns it, unless the next field is true
@@ -47,7 +50,7 @@ static DataFiles own_source_files(const Options *o, Bytes kept) {
     return files;
 }
 
-// `pattern` may be NULL, for no files.
+// `pattern` may be NULL, for no files. A dry run may name data that is not there yet.
 static DataFiles files_of_flag(const Options *o, const Tokenizer *t, const char *flag, const char *pattern,
                                const DataFiles *except) {
     DataFiles files = {.text_key = o->text_key,
@@ -55,7 +58,8 @@ static DataFiles files_of_flag(const Options *o, const Tokenizer *t, const char 
                        .vocab = o->model.vocab,
                        .tokenizer = has_tokenizer(t) ? t : NULL,
                        .out = o->out};
-    if (pattern) find_data(&files, flag, &pattern, 1, except);
+    memcpy(files.chat_date, o->chat_date, sizeof files.chat_date);
+    if (pattern && (!o->dry_run || pattern_exists(pattern))) find_data(&files, flag, &pattern, 1, except);
     return files;
 }
 
@@ -70,14 +74,17 @@ static DataFiles training_files(const Options *o, const Tokenizer *t, const Data
 // ---------------------------------------------------------------------------------------------------------------------
 // Does the tokenizer suit them?
 
+static bool has_ids(const DataFile *f) { return f->kind == TOKENS || f->form == TOKEN_IDS; }
+static bool needs_tokenizer(const DataFile *f) { return !has_ids(f); }
+
 // Refuses data that the model's tokenizer cannot serve. Returns true if there is none, and text is to be read as bytes.
 static bool needs_byte_tokenizer(const Options *o, const ChosenModel *model, const DataFiles *train,
                                  const DataFiles *validation) {
     const Tokenizer *t = &model->tokenizer;
     const size_t vocab = o->model.vocab;
     const bool fresh = !*model->origin.s;
-    const bool has_text = train->texts || validation->texts;
-    const bool has_tokens = train->texts < train->count || validation->texts < validation->count;
+    const bool has_text = bytes_of_files(train, needs_tokenizer) || bytes_of_files(validation, needs_tokenizer);
+    const bool has_tokens = bytes_of_files(train, has_ids) || bytes_of_files(validation, has_ids);
     if (has_tokenizer(t) && has_text) check_can_encode(t);
     if (!same_as_rank_0(encoding_digest(t)))
         die("the tokenizer is not the same here as on rank 0; give every rank the same files");
@@ -86,7 +93,8 @@ static bool needs_byte_tokenizer(const Options *o, const ChosenModel *model, con
             "--tokenizer that made the tokens");
     if (has_tokenizer(t)) return false;
     if (has_tokens && fresh && !o->config && !was_typed(o, &o->model.vocab))
-        die("token files do not record their vocabulary; give their --tokenizer, or its size with --vocab");
+        die("%s do not record their vocabulary; give their --tokenizer, or its size with --vocab",
+            train->examples ? "input_ids" : "token files");
     if (has_text && vocab < BYTE_VOCAB)
         die("text is read as %d ids, and the vocabulary has %zu; give token files, or a model with a larger --vocab",
             BYTE_VOCAB, vocab);
@@ -146,18 +154,46 @@ static size_t most_validation_tokens(const Options *o) { return o->eval_tokens ?
 static DataIdentity identify_data(const Options *o, const Corpus *corpus) {
     const size_t tokens = corpus->tokens;
     const size_t held_out = o->val_data ? 0 : min_size(ceil_div(tokens, 10), most_validation_tokens(o));
+    const Stream all = {.corpus = corpus, .tokens = tokens};
+    const bool keeps_examples_whole = held_out && has_examples(all);
     return (DataIdentity){.tokens = tokens,
                           .digest = corpus_digest(corpus, o->model.vocab),
-                          .train_tokens = tokens - held_out,
+                          .train_tokens =
+                              keeps_examples_whole ? tokens_before_hold_out(all, held_out) : tokens - held_out,
                           .rules = DATA_RULES};
 }
 
-static void check_data(const Options *o, const Data *data) {
+static void check_same_on_all_ranks(const Options *o, const Data *data) {
     if (!same_as_rank_0(data->identity.digest))
         die("--data is not the same here as on rank 0; give every rank the same files, and all of them");
     if (!same_as_rank_0(corpus_digest(data->validation_source.corpus, o->model.vocab)))
         die("--val-data is not the same here as on rank 0; give every rank the same files");
-    if (o->steps && !stream_sequences(data->loader.stream, o->seq_len))
+}
+
+// Returns the number of sequences in an epoch.
+static size_t epoch_sequences(const Data *data) {
+    const Loader *loader = &data->loader;
+    return has_examples(loader->stream) ? data->train_examples.packing.sequences
+                                        : stream_sequences(loader->stream, loader->T);
+}
+
+static void check_can_learn(const PackedExamples *packed, const char *which, const char *other_remedy) {
+    const ExampleCounts *n = &packed->counts;
+    if (!n->all || packed->packing.sequences) return;
+    if (n->longest)
+        die("none of the %zu examples %s has a counted token within a sequence; use --seq-len %zu", n->all, which,
+            n->longest);
+    die("none of the %zu examples %s has a token that counts; give them an assistant's turn or labels other than "
+        "-100%s",
+        n->all, which, other_remedy);
+}
+
+static void check_enough_data(const Options *o, const Data *data) {
+    if (o->steps) check_can_learn(&data->train_examples, "to train on", "");
+    if (o->eval_every) check_can_learn(&data->validation_examples, "to validate on", ", or use --eval-every 0");
+    if (o->steps && !epoch_sequences(data) && data->train_source.corpus->files.examples)
+        die("--data %s has one example, which is held out; give more, or name a file as --val-data", o->data);
+    if (o->steps && !epoch_sequences(data))
         die("--data has %zu tokens to train on, and one sequence needs %zu; give more data, or lower --seq-len",
             data->loader.stream.tokens, o->seq_len + 1);
     if (o->eval_every && (data->identity.tokens || o->val_data) && data->validation.tokens < 2)
@@ -166,49 +202,65 @@ static void check_data(const Options *o, const Data *data) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The stage. All ranks go through it together.
+// The stage has three parts, since the kind and the size of the data decide some flags. All ranks go through them
+// together.
 
-static Data open_data(const Options *o, const ChosenModel *model, const SavedRun *saved, Output *output,
-                      const RankInfo *rank_0) {
-    Data data = {0};
-    const DataFiles validation_files = files_of_flag(o, &model->tokenizer, "--val-data", o->val_data, NULL);
+static Data find_data_files(const Options *o, const ChosenModel *model, const SavedRun *saved) {
+    Data data = {.validation_files = files_of_flag(o, &model->tokenizer, "--val-data", o->val_data, NULL)};
     const bool on_own_source = !o->data && o->steps;
     if (on_own_source && saved->progress.step && exists_for_rank_0(kept_source_path(o->out).s))
         data.kept_source = read_file(kept_source_path(o->out).s);
-    const DataFiles files =
-        on_own_source ? own_source_files(o, data.kept_source) : training_files(o, &model->tokenizer, &validation_files);
+    data.train_files = on_own_source ? own_source_files(o, data.kept_source)
+                                     : training_files(o, &model->tokenizer, &data.validation_files);
+    return data;
+}
 
-    data.made_tokenizer = needs_byte_tokenizer(o, model, &files, &validation_files);
-    data.tokenizer = data.made_tokenizer ? byte_tokenizer() : model->tokenizer;
-    check_tokenizers_beside(&files, &data.tokenizer);
-    check_tokenizers_beside(&validation_files, &data.tokenizer);
+// Turns the files into tokens, and splits those.
+static void open_data(Data *data, const Options *o, const ChosenModel *model, const SavedRun *saved, Output *output,
+                      const RankInfo *rank_0) {
+    data->made_tokenizer = needs_byte_tokenizer(o, model, &data->train_files, &data->validation_files);
+    data->tokenizer = data->made_tokenizer ? byte_tokenizer() : model->tokenizer;
+    check_tokenizers_beside(&data->train_files, &data->tokenizer);
+    check_tokenizers_beside(&data->validation_files, &data->tokenizer);
+    if (o->doc_mask && !data->train_files.examples && document_end(&data->tokenizer) == SIZE_MAX)
+        die("--doc-mask must know which token ends a document; give the data's --tokenizer, or use --doc-mask=false");
 
     // The smaller one comes first, so that a fault in it shows soon.
-    Output *cache = writes_output(o) ? output : NULL;
-    data.validation_source = open_source(validation_files, "--val-data", &data.tokenizer, cache, rank_0);
-    check_not_empty(&data.validation_source, "--val-data", o->val_data, "");
-    data.train_source = open_source(files, "--data", &data.tokenizer, cache, rank_0);
-    check_not_empty(&data.train_source, "--data", o->data, o->val_data ? " but for the files of --val-data" : "");
+    Output *cache = writes_output(o) && !o->dry_run ? output : NULL;
+    data->validation_source = open_source(data->validation_files, "--val-data", &data->tokenizer, cache, rank_0);
+    check_not_empty(&data->validation_source, "--val-data", o->val_data, "");
+    data->train_source = open_source(data->train_files, "--data", &data->tokenizer, cache, rank_0);
+    check_not_empty(&data->train_source, "--data", o->data, o->val_data ? " but for the files of --val-data" : "");
+    data->train_files = data->validation_files = (DataFiles){0};
 
-    const Corpus *corpus = data.train_source.corpus;
-    data.identity = identify_data(o, corpus);
+    const Corpus *corpus = data->train_source.corpus;
+    data->identity = identify_data(o, corpus);
     if (saved->progress.step) {
         // A run that has taken a step must have the same data as before, and keeps its split.
-        data.read_anew = check_same_data(o, saved, &corpus->files, data.identity);
-        if (!data.read_anew) data.identity.train_tokens = saved->data.train_tokens;
+        data->read_anew = check_same_data(o, saved, &corpus->files, data->identity);
+        if (!data->read_anew) data->identity.train_tokens = saved->data.train_tokens;
     }
-    const size_t train_tokens = min_size(data.identity.train_tokens, corpus->tokens);
-    data.loader = (Loader){.stream = {.corpus = corpus, .tokens = train_tokens},
-                           .T = o->seq_len,
-                           .vocab = o->model.vocab,
-                           .shuffle = !o->no_shuffle,
-                           .seed = o->seed};
-    const Corpus *given = data.validation_source.corpus;
-    if (o->val_data) data.validation = (Stream){.corpus = given, .tokens = given->tokens};
-    else data.validation = (Stream){.corpus = corpus, .first = train_tokens, .tokens = corpus->tokens - train_tokens};
-    data.validation.tokens = min_size(data.validation.tokens, most_validation_tokens(o));
-    check_data(o, &data);
-    return data;
+    check_same_on_all_ranks(o, data);
+}
+
+// From here on, --seq-len is known.
+static void cut_into_sequences(Data *data, const Options *o) {
+    const Corpus *corpus = data->train_source.corpus, *given = data->validation_source.corpus;
+    const size_t train_tokens = min_size(data->identity.train_tokens, corpus->tokens);
+    data->loader = (Loader){.stream = {.corpus = corpus, .tokens = train_tokens},
+                            .T = o->seq_len,
+                            .vocab = o->model.vocab,
+                            .shuffle = !o->no_shuffle,
+                            .seed = o->seed};
+    Stream validation = {.corpus = corpus, .first = train_tokens, .tokens = corpus->tokens - train_tokens};
+    if (o->val_data) validation = (Stream){.corpus = given, .tokens = given->tokens};
+    const size_t most = most_validation_tokens(o);
+    validation.tokens =
+        has_examples(validation) ? tokens_of_first_examples(validation, most) : min_size(validation.tokens, most);
+    data->validation = validation;
+    data->train_examples = pack_examples(data->loader.stream, o->seq_len, o->model.vocab, !o->no_shuffle);
+    data->validation_examples = pack_examples(validation, o->seq_len, o->model.vocab, true);
+    check_enough_data(o, data);
 }
 
 // A token costs a third as much to evaluate as to train on, so this keeps evaluation under a tenth of the time.
@@ -217,6 +269,10 @@ static size_t default_eval_every(const Options *o, const Data *data) {
 }
 
 static void close_data(Data *data) {
+    data_files_free(&data->train_files);
+    data_files_free(&data->validation_files);
+    packing_free(&data->train_examples.packing);
+    packing_free(&data->validation_examples.packing);
     close_source(&data->train_source);
     close_source(&data->validation_source);
     if (data->made_tokenizer) tokenizer_free(&data->tokenizer);

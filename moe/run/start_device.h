@@ -91,6 +91,8 @@ static Card open_own_card(void) {
 
 // Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
 static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
+    if (o->examples) return text("the CUDA model cannot pack examples; give plain text");
+    if (o->doc_mask) return text("the CUDA model has no --doc-mask; use --doc-mask=false");
     if (o->lora || o->freeze) return text("--lora and --freeze have no GPU kernels; drop them");
     const Text problem = gpu_shape_problem(&o->model);
     if (!*problem.s) return problem;

@@ -74,6 +74,7 @@ static Text tokenize_through_cache(Corpus *corpus, const Tokenizer *t, Output *o
     on_stop_signals(stop_tokenizing);
     uint64_t key = random_bits(random_key(encoding_digest(t), VERSION), DATA_RULES);
     key = random_bits(key, texts_digest(&corpus->files, true));
+    if (corpus->files.examples) key = random_bits(key, chat_digest(t, corpus->files.chat_date));
     broadcast(&key, sizeof key);
     const Text name = text("%s.cache", checksum_text(key).s);
     const Text path = text("%s/%s", tokens_folder(output).s, name.s);

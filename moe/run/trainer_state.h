@@ -8,7 +8,10 @@
 #include "moe/run/options.h"
 #include "tokenizer/tokenizer.h"
 
-enum { CHECKPOINT_FORMAT = 1 };
+enum { CHECKPOINT_FORMAT = 2 }; // the newest
+
+// A run is saved in the oldest format that describes it. A release that knows only format 1 would go on without masks.
+static size_t format_of_run(const Options *o) { return is_masked(o) ? 2 : 1; }
 
 // How far a run has come. With the weights and AdamW's moments, this is all of its state.
 typedef struct {
@@ -68,6 +71,7 @@ static void write_settings(JsonWriter w, const Options *o, const Plan *plan) {
         else if (flag->type == PATH) write_string_flag(&w, key.s, saved_path(flag_string(o, flag)).s);
         else write_string_flag(&w, key.s, flag_string(o, flag));
     }
+    if (o->examples) json_put_string(&w, "chat_date", o->chat_date);
     if (*o->kernels_chosen_on) json_put_string(&w, "kernels_chosen_on", o->kernels_chosen_on);
     if (o->memory_was_tight) json_put_bool(&w, "memory_was_tight", true);
 
@@ -104,6 +108,7 @@ static Options read_settings(const Json *settings) {
             if (equal(json_text(given), key.s)) o.source[row_of(flag)] = FROM_EARLIER_COMMAND;
     }
     snprintf(o.kernels_chosen_on, sizeof o.kernels_chosen_on, "%s", json_text(json_get(settings, "kernels_chosen_on")));
+    snprintf(o.chat_date, sizeof o.chat_date, "%s", json_text(json_get(settings, "chat_date")));
     o.memory_was_tight = json_get(settings, "memory_was_tight");
     return o;
 }
@@ -131,7 +136,7 @@ typedef struct {
 // The file has its own copy of the config, so that editing config.json for another tool does not damage the checkpoint.
 static void write_trainer_state(FILE *f, TrainerState state) {
     JsonWriter w = {.f = f};
-    json_put_count(&w, "format", CHECKPOINT_FORMAT);
+    json_put_count(&w, "format", format_of_run(state.options));
     json_put_count(&w, "run_id", state.progress.run_id);
     json_put_count(&w, "step", state.progress.step);
     json_put_count(&w, "tokens", state.progress.tokens);

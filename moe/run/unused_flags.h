@@ -57,6 +57,8 @@ static void warn_of_unused_flags(const Run *run) {
     const bool has_weights = *run->model.origin.s;
     const bool has_data = run->data.validation.tokens > 0;
     const bool samples = o->sample_tokens && run->data.tokenizer.bpe;
+    const bool reads_text =
+        (trains && !has_examples(run->data.loader.stream)) || (has_data && !has_examples(run->data.validation));
     const bool draws_weights = !has_weights || is_upcycled(&run->model);
     const bool uses_seed = draws_weights || (trains && !o->no_shuffle) || (samples && o->temperature > 0);
     const Text beyond_hold_out = text("beyond the %zu tokens that were held out when the run began; for more, give "
@@ -108,8 +110,12 @@ static void warn_of_unused_flags(const Run *run) {
                                                                                           "with --eval-every 0"},
         {"eval-tokens",                    !has_data,                                     "without data to evaluate"},
         {"eval-tokens",                    asks_for_more_than_is_held_out(run),           beyond_hold_out.s},
-        {"prompt|temperature",             !o->sample_tokens,                             "with --sample-tokens 0"},
-        {"prompt|temperature|sample-tokens", o->sample_tokens && !samples,                "without a tokenizer that can spell a sample"},
+        {"prompt|prompt-file|chat|temperature|top-p",
+                                           !o->sample_tokens,                             "with --sample-tokens 0"},
+        {"prompt|prompt-file|chat|temperature|top-p|sample-tokens",
+                                           o->sample_tokens && !samples,                  "without a tokenizer that can spell a sample"},
+        {"top-p",                          o->temperature == 0,                           "with --temperature 0"},
+        {"doc-mask",                       !reads_text,                                   "without plain text or tokens to train or validate on"},
     };
     // clang-format on
     bool warned[MAX_OPTIONS] = {0};
@@ -123,5 +129,7 @@ static void warn_of_flags_without_steps(const Run *run) {
     warned[row_of_field(o, &o->out)] = true;
     warned[row_of_field(o, &o->resume)] = true;
     warned[row_of_field(o, &o->steps)] = true;
+    warned[row_of_field(o, &o->tokens)] = true;
+    warned[row_of_field(o, &o->epochs)] = true;
     warn_of_row(warned, run, (UnusedFlags){.flags = NULL, .when = true, .how = "when no step is left to take"});
 }

@@ -97,7 +97,11 @@ static inline Run *bare_run(const char *flags) {
 // Opens its data, and gives it room for a whole batch of tokens.
 static inline void open_run_data(Run *run) {
     const Options *o = &run->options;
-    run->data = open_data(o, &run->model, &run->saved, &run->output, &(RankInfo){0});
+    const size_t micro_batch = o->micro_batch;
+    find_files(run);
+    run->ranks.info = take(1, sizeof(RankInfo));
+    read_data(run);
+    run->options.micro_batch = micro_batch;
     run->inputs = reallocate(run->inputs, o->batch * o->seq_len, sizeof(int));
     run->targets = reallocate(run->targets, o->batch * o->seq_len, sizeof(int));
 }

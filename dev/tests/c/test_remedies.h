@@ -164,11 +164,22 @@ TEST(remedies_for_folders_and_data) {
         {"--data short.txt --seq-len 64", "lower --seq-len", "--seq-len 8"},
         {"--data short.txt --seq-len 2 --val-data one.bin --vocab 257", "--eval-every 0", "--eval-every 0"},
         {"--data body.jsonl", "--text-key", "--text-key body"},
+        {"--data ids.bin --vocab 300 --doc-mask", "give the data's --tokenizer", "--tokenizer larger"},
+        {"--data ids.bin --vocab 300 --doc-mask", "use --doc-mask=false"},
+        {"--data late.jsonl", "use --seq-len 16"},
+        {"--data single.jsonl", "name a file as --val-data", "--val-data single.jsonl"},
+        {"--data single.jsonl --val-data unlabelled.jsonl --vocab 257", "use --eval-every 0"},
+        {"--data ids.jsonl", "its size with --vocab", "--vocab 300"},
+        {"--data ids.jsonl --vocab 280", "give the --vocab", "--vocab 300"},
     };
     put_larger_tokenizer();
     put_counting_shard("ids.bin", 280, 200, 300);
     put_counting_shard("one.bin", 0, 1, 257);
     put_text("short.txt", "Too short for a long sequence.");
+    succeed("for i in 1 2 3; do echo '{\"prompt\": \"A long question\", \"completion\": \"!\"}'; done > late.jsonl");
+    succeed("for i in 1 2 3; do echo '{\"input_ids\": [1, 2, 299]}'; done > ids.jsonl");
+    put_text("single.jsonl", "{\"prompt\": \"a\", \"completion\": \"b\"}");
+    put_text("unlabelled.jsonl", "{\"input_ids\": [1, 2], \"labels\": [-100, -100]}");
     put_text("body.jsonl", "{\"body\": \"The text is in another field.\"}\n");
     TRAIN(TINY "--steps 1 --out moe");
     follow_remedies(TINY SHORT_RUN, cases, LENGTH(cases));
@@ -185,6 +196,7 @@ TEST(remedies_for_shapes_on_a_gpu) {
         {"--head-dim 8", "make --head-dim 32", "--head-dim 32"},
         {"--expert-dim 9", "change --expert-dim from 9 to 16", "--expert-dim 16"},
         {"--experts 64 --top-k 64", "lower --top-k", "--top-k 8"},
+        {"--doc-mask", "use --doc-mask=false"},
     };
     const char *model = "--layers 1 --dim 64 --heads 2";
     for (const Remedy *r = cases; r < cases + LENGTH(cases); r++) {
