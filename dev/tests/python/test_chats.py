@@ -5,11 +5,12 @@ Needs `make all MPI=1`, transformers, pyarrow, and the hub for two tokenizers.
 
 import datetime
 import gzip
-import importlib.machinery
 import json
 import random
+import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ import transformers
 from support import MOE_DATA, MPIRUN, ROOT, TEXT, TRAINER, log_records, run
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-moe_data = importlib.machinery.SourceFileLoader("moe_data", str(MOE_DATA)).load_module()
+moe_data = SimpleNamespace(**runpy.run_path(str(MOE_DATA)))
 
 SMALL = "--device cpu --peak-tflops 1 --layers 2 --dim 16 --heads 2 --experts 4 --sample-tokens 0"
 STARTS_EXAMPLE, COUNTS, ID_BITS = 1 << 30, 1 << 29, (1 << 28) - 1  # as in moe/data/example_encoding.h
