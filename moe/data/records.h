@@ -40,8 +40,13 @@ static inline Text missing_text_problem(const Json *record, const char *key) {
     Text keys = {""};
     for (const Json *j = json_first(record); j && strlen(keys.s) < 200; j = j->next)
         if (j->type == JSON_STRING) keys = text("%s%s%.40s", keys.s, *keys.s ? ", " : "", j->key);
-    return text("has no string \"%.100s\"; name the field that holds the text with --text-key (its strings are: %s)",
-                key, *keys.s ? keys.s : "none");
+    const bool may_be_example =
+        has_key(record, "completion") || has_key(record, "output") || has_key(record, "messages");
+    return text("has no string \"%.100s\"; name the field that holds the text with --text-key (its strings are: %s)%s",
+                key, *keys.s ? keys.s : "none",
+                may_be_example ? ", or if it is meant as an example, give it a list of \"messages\", or the strings "
+                                 "\"prompt\" and \"completion\", or \"instruction\" and \"output\""
+                               : "");
 }
 
 static inline Text invalid_record_problem(const char *line, const char *error) {

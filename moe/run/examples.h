@@ -107,10 +107,11 @@ static double padding_share(const PackedExamples *packed, size_t T) {
 // ---------------------------------------------------------------------------------------------------------------------
 // One packed sequence
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): e is the name of a variable
+// NOLINTBEGIN(bugprone-macro-parentheses): e is the name of a variable
 #define FOR_EXAMPLES(e, packing, sequence)                                         \
     for (const Example *e = (packing).examples.at + (packing).starts.at[sequence]; \
          e < (packing).examples.at + (packing).starts.at[(sequence) + 1]; e++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Where a sequence goes in a Batch.
 typedef struct {

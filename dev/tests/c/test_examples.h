@@ -141,6 +141,8 @@ TEST(bad_examples_are_refused) {
     }
     put_text("a.jsonl", "{\"text\": \"a\"}\n{\"prompt\": \"a\", \"completion\": \"b\"}\n");
     REFUSED("line 2 is an example", TINY "--data a.jsonl");
+    put_text("a.jsonl", "{\"prompt\": null, \"completion\": \"b\"}\n");
+    REFUSED("first record|if it is meant as an example", TINY "--data a.jsonl");
 }
 
 TEST(examples_do_not_mix_with_text) {
