@@ -94,6 +94,13 @@ def test_cudnn_has_kernels(plan, arch, shape):
     assert int(succeeded(plan(arch, shape))) >= 4 * batch * heads * length
 
 
+@pytest.mark.parametrize(
+    ("arch", "heads"), [(80, "48 32"), (90, "48 32"), (89, "96 64"), (90, "192 128"), (100, "192 128")]
+)
+def test_cudnn_has_kernels_for_latent_attention(plan, arch, heads):
+    assert int(succeeded(plan(arch, f"2 131 2 2 {heads}"))) >= 4 * 2 * 2 * 131
+
+
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize("kv_heads", [16, 4])
 def test_workspace_is_as_the_docs_say(plan, arch, kv_heads):
@@ -109,6 +116,7 @@ def test_workspace_is_as_the_docs_say(plan, arch, kv_heads):
     [
         (90, "2 16 3 2 64 64", "must be a factor"),
         (90, "2 16 2 1 512 512", "less than or equal to 256"),
+        (80, "2 16 2 2 192 128", "less than or equal to 128"),
         (80, "2 1 2 1 64 64", "s_q = s_kv = 1"),
         (80, "2 16 4 2 36 36", "hidden_dim should be multiple of 8"),
     ],
