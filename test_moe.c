@@ -27,6 +27,7 @@
 #ifdef WITH_CUDA
 #include "dev/tests/cuda/test_cuda_kernels.h"
 #include "dev/tests/cuda/test_cuda_runs.h"
+#include "dev/tests/cuda/test_cuda_tuning.h"
 #endif
 
 // ---------------------------------------------------------------------------------------------------------------------

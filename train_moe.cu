@@ -21,7 +21,7 @@
 // bit for bit. A function only queues work for the card, unless its comment says that it waits.
 //
 // Unlike on the CPU, a weight's gradient is never cleared. A step's first micro-batch overwrites it, and the later ones
-// pass add = true.
+// pass add = true. The gradient of a frozen weight is null, and is not computed.
 //
 // A section whose title starts with "Variant" is not run by the default model, and can be skipped.
 
@@ -43,8 +43,10 @@
 #include "moe/cuda/matmul.cuh"           // matmul, by cuBLAS: A_BT is a @ b.T, A_B a @ b, AT_B a.T @ b
 #include "moe/cuda/grouped_gemm.cuh"     // Gemm: one product for all the experts, and its epilogue
 #include "moe/cuda/gemm_choice.cuh"      // run_gemm, which runs that by mma, wgmma or cuBLAS
+#include "moe/cuda/lora.cuh"             // Adapter: the products that --lora adds to a frozen matrix's
 #include "moe/cuda/attention.cuh"        // Attention: the arguments of our FlashAttention kernels
 #include "moe/cuda/attention_choice.cuh" // attention_forward and attention_backward, by those kernels or cuDNN's
+#include "moe/cuda/kv_cache.cuh"         // attention_with_cache, for sampling
 #include "moe/cuda/sort.cuh"             // sort_by_key and order_by_key, a stable counting sort
 #include "moe/cuda/nccl.cuh"             // all_gather, reduce_scatter and post_all_to_all
 #include "moe/cuda/arena.cuh"            // the allocator of all the model's memory
@@ -121,6 +123,7 @@ static __global__ __launch_bounds__(ROW_THREADS) void embedding_rests_kernel(flo
 // Scratch: rests (N / CHUNK, C), and `scratch` for the sort.
 static void embedding_backward(float *dw, bool add, float *rests, int *scratch, const bf16 *dout, const int *tokens,
                                size_t N, size_t V, size_t C) {
+    if (!dw) return;
     const RowGrid g(C);
     const size_t chunks = ceil_div(N, CHUNK);
     const int *order = order_by_key(scratch, tokens, N, V);
@@ -133,15 +136,20 @@ static void embedding_backward(float *dw, bool add, float *rests, int *scratch, 
 // Linear: out = scale * x @ w.T, where cuBLAS applies the scale at no cost
 //   out (N, O)    x (N, C)    w (O, C)
 
-static void linear_forward(bf16 *out, const bf16 *x, const bf16 *w, size_t N, size_t O, size_t C, float scale = 1) {
+static void linear_forward(bf16 *out, const bf16 *x, const bf16 *w, const Adapter &lora, size_t N, size_t O, size_t C,
+                           float scale = 1) {
     matmul(A_BT, out, false, x, w, N, O, C, scale);
+    if (lora.rank) adapter_forward(out, x, lora, N, O, C, scale);
 }
 
 // dx = scale * dout @ w, and dw = scale * dout.T @ x.
 static void linear_backward(bf16 *dx, bool add_dx, float *dw, bool add, const bf16 *dout, const bf16 *x, const bf16 *w,
-                            size_t N, size_t O, size_t C, float scale = 1) {
+                            const Adapter &lora, size_t N, size_t O, size_t C, float scale = 1) {
     matmul(A_B, dx, add_dx, dout, w, N, C, O, scale);
-    matmul(AT_B, dw, add, dout, x, O, C, N, scale);
+    if (dw) matmul(AT_B, dw, add, dout, x, O, C, N, scale);
+    if (!lora.rank) return;
+    adapter_backward_input(dx, dout, lora, N, O, C, scale);
+    adapter_backward_weights(add, dout, x, lora, N, O, C, scale);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -243,7 +251,7 @@ static void rmsnorm_backward(bf16 *dx, float *dw, bool add, float *chunk_dw, Laz
     dout.with_slots([&](auto slots) {
         launch(rmsnorm_backward_kernel<slots.value>, g.blocks(chunks), g.threads, dx, chunk_dw, dout, x, w, N, g, eps);
     });
-    sum_rows(dw, add, chunk_dw, chunks, C);
+    if (dw) sum_rows(dw, add, chunk_dw, chunks, C);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -275,6 +283,7 @@ template <int D> struct Rope {
     QkNorm norm;
     float eps;
     const float *w, *rope_table;
+    const int *positions;  // (N) or null, and then a token's position is its place in its sequence
     RowTerms *whole_terms; // (N, 2) for q, and for k
 
     // clang-format off
@@ -306,7 +315,7 @@ template <int D> struct Rope {
     // `direction` is 1, or -1 to rotate back, which is also a rotation's backward pass.
     __device__ RopePairs rotate(RopePairs x, size_t n, RopePart p, float direction) const {
         if (p.angle < 0) return x;
-        const float *angles = rope_table + (size_t)((int)n % T) * width + p.angle;
+        const float *angles = rope_table + (size_t)(positions ? positions[n] : (int)n % T) * width + p.angle;
         const Vec8 cosine = load(angles);
         const Vec8 sine = load(angles + width / 2);
         return {x.a * cosine - x.b * sine * direction, x.b * cosine + x.a * sine * direction};
@@ -316,7 +325,8 @@ template <int D> struct Rope {
 static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + k_width(c) : qkv_width(c); }
 
 template <int D>
-static Rope<D> rope_of(RowTerms *whole_terms, const float *w, const float *rope_table, size_t T, const Config *c) {
+static Rope<D> rope_of(RowTerms *whole_terms, const float *w, const float *rope_table, const int *positions, size_t T,
+                       const Config *c) {
     return {.Q = (int)q_width(c),
             .KV = (int)k_width(c),
             .T = (int)T,
@@ -328,6 +338,7 @@ static Rope<D> rope_of(RowTerms *whole_terms, const float *w, const float *rope_
             .eps = (float)c->norm_eps,
             .w = w,
             .rope_table = rope_table,
+            .positions = positions,
             .whole_terms = whole_terms};
 }
 
@@ -376,9 +387,9 @@ template <int D> static __global__ void rope_forward_kernel(bf16 *out, const bf1
 
 // Scratch: whole_terms (N, 2).
 static void rope_forward(bf16 *out, RowTerms *whole_terms, const bf16 *qkv, const float *w, const float *rope_table,
-                         size_t N, size_t T, const Config *c) {
+                         const int *positions, size_t N, size_t T, const Config *c) {
     with_head_dim(qk_head_dim(c), [&](auto D) {
-        const auto h = rope_of<D.value>(whole_terms, w, rope_table, T, c);
+        const auto h = rope_of<D.value>(whole_terms, w, rope_table, positions, T, c);
         find_whole_terms(nullptr, qkv, h, N);
         launch(rope_forward_kernel<D.value>, ceil_div(N * h.threads_per_token(), BLOCK), BLOCK, out, qkv, h, N);
     });
@@ -409,7 +420,7 @@ static __global__ __launch_bounds__(BLOCK, 2) void rope_backward_kernel(bf16 *do
         RopePairs d = {widen(next[0]), widen(next[1])};
         const RopePairs x = {widen(next[2]), widen(next[3])};
         fetch(n + 1);
-        d = h.rotate(d, n, p, -1);
+        if (n < end) d = h.rotate(d, n, p, -1);
         if (h.norm) {
             RowTerms t = row_terms(h.head_dot(x, x), h.head_dot({d.a * gain.a, d.b * gain.b}, x), D, h.eps);
             if (h.norm == QK_NORM_WHOLE && n < end) t = h.whole_terms[2 * n + (p.a >= h.Q)];
@@ -426,18 +437,19 @@ static __global__ __launch_bounds__(BLOCK, 2) void rope_backward_kernel(bf16 *do
 
 // Replaces dout with dqkv. Scratch: chunk_dw (N / CHUNK, Q + KV), whole_terms (N, 2).
 static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowTerms *whole_terms, const bf16 *qkv,
-                          const float *w, const float *rope_table, size_t N, size_t T, const Config *c) {
+                          const float *w, const float *rope_table, const int *positions, size_t N, size_t T,
+                          const Config *c) {
     size_t chunks = ceil_div(N, CHUNK);
     size_t Q = q_width(c), KV = k_width(c);
     size_t q_gains = qk_norm_width(c, Q);
     size_t k_gains = qk_norm_width(c, KV);
     with_head_dim(qk_head_dim(c), [&](auto D) {
-        const auto h = rope_of<D.value>(whole_terms, w, rope_table, T, c);
+        const auto h = rope_of<D.value>(whole_terms, w, rope_table, positions, T, c);
         find_whole_terms(dout, qkv, h, N);
         launch(rope_backward_kernel<D.value>, ceil_div(chunks * h.threads_per_token(), BLOCK), BLOCK, dout, chunk_dw,
                qkv, h, N);
     });
-    if (!c->qk_norm) return;
+    if (!c->qk_norm || !dw) return;
     sum_rows(dw, add, chunk_dw, chunks * Q / q_gains, q_gains);
     sum_rows(dw + q_gains, add, chunk_dw + chunks * Q, chunks * KV / k_gains, k_gains);
 }
@@ -450,7 +462,8 @@ static void rope_backward(bf16 *dout, float *dw, bool add, float *chunk_dw, RowT
 // cuDNN's. These gather their arguments: q and k come from `rotated`, and v from qkv. A few models have another factor
 // than 1 / sqrt(D), or another size for the heads of v, so both are arguments.
 
-static Attention attention_of(bf16 *out, float *lse, const bf16 *rotated, const bf16 *qkv, size_t T, const Config *c) {
+static Attention attention_of(bf16 *out, float *lse, const bf16 *rotated, const bf16 *qkv, size_t T, const Config *c,
+                              const int *positions = nullptr) {
     return {.q = {.at = rotated, .pitch = (int)rotated_width(c)},
             .k = {.at = rotated + q_width(c), .pitch = (int)rotated_width(c)},
             .v = {.at = qkv + q_width(c) + k_width(c), .pitch = (int)qkv_width(c)},
@@ -461,7 +474,8 @@ static Attention attention_of(bf16 *out, float *lse, const bf16 *rotated, const 
             .kv_heads = (int)c->kv_heads,
             .qk_dim = (int)qk_head_dim(c),
             .v_dim = (int)v_head_dim(c),
-            .scale = score_scale(c)};
+            .scale = score_scale(c),
+            .positions = positions};
 }
 
 // Adds what the backward pass needs. dq, dk and dv lie side by side in dqkv (N, W).
@@ -502,6 +516,7 @@ static __global__ __launch_bounds__(ROW_THREADS) void bias_backward_kernel(float
 
 // Scratch: chunk_dw (N / CHUNK, W).
 static void bias_backward(float *dbias, bool add, float *chunk_dw, const bf16 *dx, size_t N, size_t W) {
+    if (!dbias) return;
     const RowGrid g(W);
     const size_t chunks = ceil_div(N, CHUNK);
     launch(bias_backward_kernel, g.blocks(chunks), g.threads, chunk_dw, dx, N, g);
@@ -531,11 +546,12 @@ static void multiply(bf16 *x, double factor, size_t N, size_t C) { multiplied(x,
 // One warp takes each token. Its lanes share out the E experts, and lane k keeps the k-th choice.
 
 struct Routing {
-    float *logits; // (N, E) z
-    float2 *lse;   // (N) logsumexp(z) and logsumexp(u), where u = log(s); p = softmax(u) is recomputed from that
-    int *ids;      // (N, K) the chosen experts
-    float *gates;  // (N, K)
-    int *counts;   // (B, E) how often each sequence chose each expert
+    float *logits;      // (N, E) z
+    float2 *lse;        // (N) logsumexp(z) and logsumexp(u), where u = log(s); p = softmax(u) is recomputed from that
+    int *ids;           // (N, K) the chosen experts
+    float *gates;       // (N, K)
+    int *counts;        // (B, E) how often each sequence chose each expert
+    const int *lengths; // (B) as in a Batch, or null. Padding has the ids -1, and no part in the losses.
 };
 
 // The arguments that the router's kernels share.
@@ -550,7 +566,11 @@ struct Router : Routing {
     __device__ float u(float z) const { return sigmoids ? fminf(z, 0) - log1pf(expf(-fabsf(z))) : z; }
     __device__ float p(size_t n, int e) const { return expf(u(logits[n * E + e]) - lse[n].y); }
     __device__ int &count(size_t n, int e) const { return counts[(size_t)((int)n / T) * E + e]; }
-    __device__ float relative_load(size_t n, int e) const { return count(n, e) * (E / ((float)T * K)); } // E * f
+    __device__ int length(size_t n) const { return lengths ? lengths[(int)n / T] : T; } // of token n's sequence
+    __device__ bool is_padding(size_t n) const { return lengths && (int)n % T >= length(n); }
+
+    // Returns E * f.
+    __device__ float relative_load(size_t n, int e) const { return count(n, e) * (E / ((float)length(n) * K)); }
 
     // Returns one token's balancing loss, E * sum(f * p). The whole warp must call it.
     __device__ float balance_term(size_t n) const {
@@ -680,6 +700,10 @@ static void split_router(bf16 *parts, const float *w, Router r, size_t C) {
 static __global__ void router_forward_kernel(Router r, const float *partial_logits, const float *bias) {
     const size_t n = grid_warp();
     if (n >= r.N) return;
+    if (r.is_padding(n)) {
+        if (lane() < r.K) r.ids[n * r.K + lane()] = -1;
+        return;
+    }
     const float *partial = partial_logits + n * WEIGHT_PARTS * r.pitch;
     float *z = r.logits + n * r.E;
     for (int e = lane(); e < r.E; e += WARP) z[e] = partial[2 * r.pitch + e] + partial[r.pitch + e] + partial[e];
@@ -718,8 +742,8 @@ static __global__ void router_losses_kernel(float *terms, bool add, size_t *load
         for (size_t first = 0; first < r.N; first += r.T) load[e] += r.count(first, e);
     const size_t n = grid_warp();
     if (n >= r.N) return;
-    const float balance = r.balance_term(n);
-    const float lse = r.lse[n].x;
+    const float balance = r.is_padding(n) ? 0 : r.balance_term(n);
+    const float lse = r.is_padding(n) ? 0 : r.lse[n].x;
     if (lane() > 0) return;
     terms[n] = (add ? terms[n] : 0) + balance;
     terms[r.N + n] = (add ? terms[r.N + n] : 0) + lse * lse;
@@ -745,6 +769,11 @@ static __global__ void router_backward_kernel(bf16 *dlogits, const float *dgates
     const size_t n = grid_warp();
     const size_t slot = n * r.K + lane();
     if (n >= r.N) return;
+    if (r.is_padding(n)) {
+        for (int e = lane(); e < r.E; e += WARP)
+            split(dlogits + n * GRADIENT_PARTS * r.pitch + e, r.pitch, GRADIENT_PARTS, 0);
+        return;
+    }
     const bool chosen = lane() < r.K;
     const int id = chosen ? r.ids[slot] : -1;
     const float gate = chosen ? r.gates[slot] : 0;
@@ -783,6 +812,7 @@ static void router_backward(bf16 *dx, bool add_dx, float *dw, bool add, bf16 *dl
     size_t pitch = GRADIENT_PARTS * r.pitch;
     launch(router_backward_kernel, ceil_div(r.N, WARPS), BLOCK, dlogits, dgates, r, aux_weight, z_weight);
     matmul<bf16>(A_B, {dx, C}, add_dx, {dlogits, pitch}, {w, C}, r.N, C, r.E);
+    if (!dw) return;
     matmul(AT_B, partial_dw, false, dlogits, x, pitch, C, r.N);
     launch(join_parts_kernel, ceil_div(r.E * C, BLOCK), BLOCK, dw, add, partial_dw, r.E * C, r.pitch * C);
 }
@@ -830,6 +860,7 @@ struct Experts {
     Kernels kernels;              // each product's tiling; if this is left as zeros, all are by cuBLAS
     size_t max_blocks = SIZE_MAX; // a limit on the wgmma kernel's grid
     float scale = 1;              // multiplies every gate; it is 1, but for Granite's residual multiplier
+    Adapter up_lora, down_lora;
 };
 
 // Where a GEMM puts the gradient of the experts' weights.
@@ -877,7 +908,10 @@ static void grouped_gemm(const Experts &e, Product product, Gemm g, Epilogue epi
     else g.offsets = e.rows.offsets ? e.rows.host_offsets : one_group;
     if (GATHER == GATHER_A) g.a_rows = e.rows.token;
     if (GATHER == GATHER_B) g.b_rows = e.rows.token;
-    if (e.rows.count || FORM == AT_B) run_gemm<FORM, GATHER>(tiling, e.max_blocks, g, epilogue, e.copies);
+    if (!e.rows.count && FORM != AT_B) return;
+    const Adapter &lora = product == UP || product == UP_BACKWARD || product == UP_WEIGHTS ? e.up_lora : e.down_lora;
+    if (lora.rank) run_adapted_gemm<FORM, GATHER>(lora, tiling, e.max_blocks, g, epilogue, e.copies);
+    else if (g.c) run_gemm<FORM, GATHER>(tiling, e.max_blocks, g, epilogue, e.copies);
 }
 
 // The epilogue of h, which computes a = gate * silu(h1) * h3 for eight columns of row r. NoEpilogue in
@@ -1080,6 +1114,7 @@ static void head_loss(double *total, bf16 *dx, float *dw, bool add, bf16 *logits
         if (!train) continue;
         for (auto [v, count] : vocab_parts) {
             matmul<bf16>(A_B, {dx + at, C}, v > 0, {logits + v, pitch}, {w + v * C, C}, rows, C, count);
+            if (!dw) continue;
             matmul<float>(AT_B, {dw + v * C, C}, add || first > 0, {logits + v, pitch}, {x + at, C}, count, C, rows);
         }
         lap("head backward");
@@ -1091,6 +1126,7 @@ static void head_loss(double *total, bf16 *dx, float *dw, bool add, bf16 *logits
 // The model's memory
 
 #define AS_BF16_FIELD(name, ...) bf16 *name;
+#define AS_ADAPTER(name, ...) Adapter name;
 
 // Pointers to the tensors of one layer, or to those outside the layers.
 struct Parameters {
@@ -1099,6 +1135,9 @@ struct Parameters {
     } w;          // the weights in bf16
     Weights fp32; // whole fp32 copies of the weights that kernels read in fp32: such as the norms' gains
     Weights dw;   // the gradients
+    struct {
+        PARAMETERS(AS_ADAPTER)
+    } lora; // the adapters, which are all zeros without --lora
 };
 
 // A layer's weights, and what it keeps for its backward pass. Under --recompute (activation checkpointing), each layer
@@ -1114,6 +1153,7 @@ struct Layer : Parameters {
     bf16 *router_parts; // the router's weights, split into three bf16 parts
     bool is_split;      // router_parts is up to date
     Rows rows;          // of this rank's experts
+    bf16 *kv_cache;     // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
 
     // These serve variants.
     float *shared_gates;         // (N)
@@ -1155,10 +1195,13 @@ struct ModelScratch {
     float *staging;         // values on their way from or to the host
 
     // These serve variants.
-    float *dshared_gates;           // (N)
-    bf16 *latent_q, *expanded, *kr; // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
-    bf16 *latent;                   // (N, the larger rank) on its way to its norm; or in backward, its gradient
-    bf16 *dlatent_normed;           // (N, the larger rank)
+    float *dshared_gates;                // (N)
+    bf16 *latent_q, *expanded, *kr;      // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
+    bf16 *latent;                        // (N, the larger rank) on its way to its norm; or in backward, its gradient
+    bf16 *dlatent_normed;                // (N, the larger rank)
+    int *counted, *place_in_counted;     // (N) the tokens that have a target, and each token's place among them or -1
+    bf16 *counted_x, *counted_dx;        // (N, C) their rows of the head's input, and of its gradient
+    bf16 *lora_t, *lora_u, *lora_down_u; // see Adapter; an MLP needs the u of both its matrices at once
 
     // These serve expert parallelism.
     int *destinations;               // (N, F) the ranks that each token goes to
@@ -1176,36 +1219,46 @@ struct BucketBuffers {
     bool squared_by_gemm; // the step's last GEMMs write those, so that squares_kernel need not
 };
 
+// A frozen tensor is in no bucket, and has neither a gradient nor moments.
+struct FrozenBuffers {
+    bf16 *weights; // all that this rank holds
+    float *exact;  // what it owns of a matrix that came in fp32, for checkpoints and --export
+};
+
 // Its own Parameters are the tensors outside the layers.
 struct Model : Parameters {
     const Plan *plan;
     const Config *c;
     Arena arena;
     std::vector<BucketBuffers> buckets;
+    std::vector<FrozenBuffers> frozen; // [t->index] is that of tensor t
     std::vector<Layer> layers;
     Capacity capacity; // of the buffers of rows and of received tokens
     AttentionPlan attention;
     size_t head_chunk; // the tokens that the head takes at a time
 
     bool training;     // a backward pass follows this forward pass
+    bool sampling;     // this forward pass uses the KV cache
     bool accumulating; // an earlier micro-batch of this step has written the gradients
     bool reducing;     // this backward pass reduce-scatters each gradient as soon as it is ready
     bool stale;        // other ranks have updated weights that are still to be all-gathered
 
-    float *rope_table;     // (T, D)
-    int *inputs, *targets; // (N)
-    bf16 *x, *head_in;     // (N, C) the last layer's output, and that normalised
-    bf16 *dstream;         // (N, C) the gradient of the residual stream, as far back as backward has come
-    bf16 *dnormed;         // (N, C) the gradient of the output of the norm that backward comes to next
-    float *router_terms;   // (2, N) each token's balancing loss and z-loss, summed over the layers so far
-    float *squares;        // (square_count) the squares of all buckets, one after another
+    float *rope_table;        // (T, D)
+    int *inputs, *targets;    // (N)
+    int *positions, *lengths; // (N), (B) under a plan that is masked
+    Work work;                // how many tokens and targets this micro-batch has
+    bf16 *x, *head_in;        // (N, C) the last layer's output, and that normalised
+    bf16 *dstream;            // (N, C) the gradient of the residual stream, as far back as backward has come
+    bf16 *dnormed;            // (N, C) the gradient of the output of the norm that backward comes to next
+    float *router_terms;      // (2, N) each token's balancing loss and z-loss, summed over the layers so far
+    float *squares;           // (square_count) the squares of all buckets, one after another
     size_t square_count;
     GpuTotals *totals;
     ModelScratch s;
 
     // The host's buffers are pinned, so that copies from and to them are asynchronous.
     struct {
-        int *tokens;             // the inputs and targets that the card has yet to copy
+        int *tokens;             // the batches that the card has yet to copy
         size_t staged, capacity; // how many of those there are, and how many fit
         float *biases;           // (layers, E) the selection biases
         GpuTotals *totals;       // a copy of the card's
@@ -1215,8 +1268,9 @@ struct Model : Parameters {
 
 constexpr size_t NORM_CHUNK = 1 << 16; // the elements of a gradient that make one partial sum of its squared norm
 
-// This allocates all of those buffers. It has model_create, model_measure, model_read, model_write and model_destroy;
-// send_tokens and collect_totals; and `element`, bf16_copy and fp32_copy, which find a tensor's values.
+// This allocates all of those buffers. It has model_create, model_measure, model_allocate_cache, model_read,
+// model_write and model_destroy; send_tokens, on_card and collect_totals; and `element`, bf16_copy and fp32_copy, which
+// find a tensor's values.
 #include "moe/cuda/buffers.inc"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1232,6 +1286,7 @@ struct LowRank {
     const bf16 *down, *up; // (rank, C), (O, rank)
     const float *gains;    // (rank)
     float *ddown, *dup, *dgains;
+    Adapter down_lora, up_lora;
     bf16 *latent, *normed; // (N, rank)
     size_t rank, O;
 };
@@ -1243,19 +1298,28 @@ static LowRank q_projection(const Layer *l, const Config *c) {
             .ddown = l->dw.q_down,
             .dup = l->dw.q_up,
             .dgains = l->dw.q_down_norm,
+            .down_lora = l->lora.q_down,
+            .up_lora = l->lora.q_up,
             .latent = l->q_latent,
             .normed = l->q_normed,
             .rank = c->q_rank,
             .O = q_width(c)};
 }
 
+// The last rows of kv_down make kr, in a product of their own whose backward pass comes first.
+static Slice kr_rows(const Config *c) { return {.first = c->kv_rank, .count = c->rope_dim}; }
+
 static LowRank kv_projection(const Layer *l, const Config *c) {
+    Adapter down_lora = adapter_of_rows(l->lora.kv_down, {.first = 0, .count = c->kv_rank});
+    down_lora.adds_to_da = true;
     return {.down = l->w.kv_down,
             .up = l->w.kv_up,
             .gains = l->fp32.kv_down_norm,
             .ddown = l->dw.kv_down,
             .dup = l->dw.kv_up,
             .dgains = l->dw.kv_down_norm,
+            .down_lora = down_lora,
+            .up_lora = l->lora.kv_up,
             .latent = l->kv_latent,
             .normed = l->kv_normed,
             .rank = c->kv_rank,
@@ -1265,12 +1329,12 @@ static LowRank kv_projection(const Layer *l, const Config *c) {
 static void low_rank_forward(Model *m, bf16 *out, const bf16 *x, LowRank p, size_t N) {
     const size_t C = m->c->dim;
     if (!p.rank) {
-        linear_forward(out, x, p.up, N, p.O, C);
+        linear_forward(out, x, p.up, p.up_lora, N, p.O, C);
         return;
     }
-    linear_forward(m->s.latent, x, p.down, N, p.rank, C);
+    linear_forward(m->s.latent, x, p.down, p.down_lora, N, p.rank, C);
     rmsnorm_forward(p.normed, p.latent, {.a = m->s.latent}, p.gains, N, p.rank, LATENT_EPS);
-    linear_forward(out, p.normed, p.up, N, p.O, p.rank);
+    linear_forward(out, p.normed, p.up, p.up_lora, N, p.O, p.rank);
 }
 
 // Adds to dx.
@@ -1278,15 +1342,15 @@ static void low_rank_backward(Model *m, bf16 *dx, const bf16 *dout, const bf16 *
     const size_t C = m->c->dim;
     const bool add = m->accumulating;
     if (!p.rank) {
-        linear_backward(dx, true, p.dup, add, dout, x, p.up, N, p.O, C);
+        linear_backward(dx, true, p.dup, add, dout, x, p.up, p.up_lora, N, p.O, C);
         return;
     }
     bf16 *dlatent = m->s.latent;
-    linear_backward(m->s.dlatent_normed, false, p.dup, add, dout, p.normed, p.up, N, p.O, p.rank);
+    linear_backward(m->s.dlatent_normed, false, p.dup, add, dout, p.normed, p.up, p.up_lora, N, p.O, p.rank);
     zero(dlatent, N * p.rank);
     rmsnorm_backward(dlatent, p.dgains, add, m->s.chunk_dw, {.a = m->s.dlatent_normed}, p.latent, p.gains, N, p.rank,
                      LATENT_EPS);
-    linear_backward(dx, true, p.ddown, add, dlatent, x, p.down, N, p.rank, C);
+    linear_backward(dx, true, p.ddown, add, dlatent, x, p.down, p.down_lora, N, p.rank, C);
 }
 
 // Eight channels of a projection's output. They are adjacent, or where RoPE's pairs are interleaved, every other one.
@@ -1370,7 +1434,8 @@ static void latent_forward(Model *m, Layer *l, size_t N) {
     const RowGrid g(qkv_width(c));
     low_rank_forward(m, m->s.latent_q, l->attn_in, q_projection(l, c), N);
     low_rank_forward(m, m->s.expanded, l->attn_in, kv_projection(l, c), N);
-    linear_forward(m->s.kr, l->attn_in, l->w.kv_down + c->kv_rank * c->dim, N, c->rope_dim, c->dim);
+    linear_forward(m->s.kr, l->attn_in, l->w.kv_down + c->kv_rank * c->dim,
+                   adapter_of_rows(l->lora.kv_down, kr_rows(c)), N, c->rope_dim, c->dim);
     const LatentParts parts = latent_parts(m->s.latent_q, m->s.expanded, m->s.kr, c);
     launch(latent_forward_kernel, g.blocks(N), g.threads, l->qkv, parts, g);
 }
@@ -1381,9 +1446,10 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
     const RowGrid g(qkv_width(c));
     const LatentParts dparts = latent_parts(m->s.latent_q, m->s.expanded, m->s.kr, c);
     launch(latent_backward_kernel, g.blocks(N), g.threads, dparts, m->s.dqkv, g);
-    const size_t kr_rows = c->kv_rank * c->dim; // where they start in kv_down
-    linear_backward(m->dnormed, false, l->dw.kv_down + kr_rows, m->accumulating, m->s.kr, l->attn_in,
-                    l->w.kv_down + kr_rows, N, c->rope_dim, c->dim);
+    const size_t kr_start = c->kv_rank * c->dim;
+    float *dw = l->dw.kv_down ? l->dw.kv_down + kr_start : nullptr;
+    linear_backward(m->dnormed, false, dw, m->accumulating, m->s.kr, l->attn_in, l->w.kv_down + kr_start,
+                    adapter_of_rows(l->lora.kv_down, kr_rows(c)), N, c->rope_dim, c->dim);
     low_rank_backward(m, m->dnormed, m->s.expanded, l->attn_in, kv_projection(l, c), N);
     low_rank_backward(m, m->dnormed, m->s.latent_q, l->attn_in, q_projection(l, c), N);
 }
@@ -1430,7 +1496,7 @@ static void shared_gate_backward(bf16 *dx, float *dw, bool add, float *chunk_dw,
     const RowGrid g(C);
     const size_t chunks = ceil_div(N, CHUNK);
     launch(shared_gate_backward_kernel, g.blocks(chunks), g.threads, dx, chunk_dw, dgates, gates, x, w, N, g);
-    sum_rows(dw, add, chunk_dw, chunks, C);
+    if (dw) sum_rows(dw, add, chunk_dw, chunks, C);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1450,6 +1516,8 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
                  .dh = m->s.dh,
                  .dgate_parts = m->s.dgate_parts};
     e.scale = (float)m->c->residual_scale;
+    e.up_lora = l->lora.mlp_up;
+    e.down_lora = l->lora.mlp_down;
     if (l->w.shared_gate) e.rows.gate = l->shared_gates;
     return e;
 }
@@ -1467,6 +1535,8 @@ static Experts experts_of(const Model *m, const Layer *l) {
                  .copies = m->s.copies,
                  .kernels = m->plan->kernels};
     e.scale = (float)m->c->residual_scale;
+    e.up_lora = l->lora.expert_up;
+    e.down_lora = l->lora.expert_down;
     if (m->plan->stands_for) e.max_blocks = 3; // so that a block has several tiles even in the small check at start
     return e;
 }
@@ -1744,50 +1814,57 @@ static void norm_backward(Model *m, float *dw, LazySum dout, const bf16 *x, cons
     lap("rmsnorm backward");
 }
 
-static LazySum attention_half_forward(Model *m, Layer *l, LazySum in, size_t B, size_t T) {
+static LazySum attention_half_forward(Model *m, Layer *l, LazySum in, Batch batch) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim, W = qkv_width(c);
+    size_t B = batch.B, T = batch.T, N = B * T, C = c->dim, W = qkv_width(c);
     norm_forward(m, l->attn_in, l->x, in, l->fp32.attn_norm, N);
     if (c->kv_rank) latent_forward(m, l, N);
-    else linear_forward(l->qkv, l->attn_in, l->w.qkv, N, W, C);
+    else linear_forward(l->qkv, l->attn_in, l->w.qkv, l->lora.qkv, N, W, C);
     if (c->qkv_bias) bias_forward(l->qkv, l->fp32.qkv_bias, N, W);
     lap("projections");
-    rope_forward(l->rotated, m->s.whole_terms, l->qkv, l->fp32.qk_norm, m->rope_table, N, T, c);
+    const float *rope_table = m->rope_table + batch.past * rotary_width(c);
+    rope_forward(l->rotated, m->s.whole_terms, l->qkv, l->fp32.qk_norm, rope_table, batch.positions, N, T, c);
     lap("qk-norm, rope");
-    attention_forward(m->attention, attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c), B, m->training);
+    const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c, batch.positions);
+    if (m->sampling && N) attention_with_cache(a, l->kv_cache, batch.past);
+    else attention_forward(m->attention, a, B, m->training);
     lap("attention", N * attention_forward_flops(c, T));
-    linear_forward(m->s.branch, l->attended, l->w.attn_out, N, C, attended_width(c), (float)c->residual_scale);
+    linear_forward(m->s.branch, l->attended, l->w.attn_out, l->lora.attn_out, N, C, attended_width(c),
+                   (float)c->residual_scale);
     lap("projections");
     return {.a = l->x, .b = m->s.branch};
 }
 
-static void attention_half_backward(Model *m, Layer *l, size_t B, size_t T) {
+static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim, W = qkv_width(c);
-    linear_backward(m->s.dattended, false, l->dw.attn_out, m->accumulating, m->dstream, l->attended, l->w.attn_out, N,
-                    C, attended_width(c), (float)c->residual_scale);
+    size_t B = batch.B, T = batch.T, N = B * T, C = c->dim, W = qkv_width(c);
+    linear_backward(m->s.dattended, false, l->dw.attn_out, m->accumulating, m->dstream, l->attended, l->w.attn_out,
+                    l->lora.attn_out, N, C, attended_width(c), (float)c->residual_scale);
     lap("projections backward");
-    const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c);
+    const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c, batch.positions);
     attention_backward(m->attention, with_gradients(a, m->s.dqkv, m->s.delta, m->s.dattended, c), B);
     lap("attention backward", 2 * N * attention_forward_flops(c, T));
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->accumulating, m->s.chunk_dw, m->s.whole_terms, l->qkv, l->fp32.qk_norm,
-                  m->rope_table, N, T, c);
+                  m->rope_table, batch.positions, N, T, c);
     lap("qk-norm, rope backward");
     if (c->qkv_bias) bias_backward(l->dw.qkv_bias, m->accumulating, m->s.chunk_dw, m->s.dqkv, N, W);
     if (c->kv_rank) latent_backward(m, l, N);
-    else linear_backward(m->dnormed, false, l->dw.qkv, m->accumulating, m->s.dqkv, l->attn_in, l->w.qkv, N, W, C);
+    else
+        linear_backward(m->dnormed, false, l->dw.qkv, m->accumulating, m->s.dqkv, l->attn_in, l->w.qkv, l->lora.qkv, N,
+                        W, C);
     lap("projections backward");
     norm_backward(m, l->dw.attn_norm, {.a = m->dnormed}, l->x, l->fp32.attn_norm, N);
 }
 
 // A recomputation does not run the router: the tokens go to the experts that they went to the first time.
-static LazySum mlp_half_forward(Model *m, Layer *l, LazySum in, size_t B, size_t T, bool output) {
+static LazySum mlp_half_forward(Model *m, Layer *l, LazySum in, Batch batch, bool output) {
     const Config *c = m->c;
-    size_t N = B * T, C = c->dim;
+    size_t N = batch.B * batch.T, C = c->dim;
     norm_forward(m, l->mlp_in, l->middle, in, l->fp32.mlp_norm, N);
     if (!l->w.router) return {.a = l->middle, .b = mlp_forward(m, l, output, N)};
 
-    const Router r = router_of(l->routing, B, T, c);
+    l->routing.lengths = batch.lengths;
+    const Router r = router_of(l->routing, batch.B, batch.T, c);
     if (!l->is_split) split_router(l->router_parts, l->fp32.router, r, C);
     l->is_split = true;
     if (output) router_forward(r, m->s.partial_logits, l->mlp_in, l->router_parts, l->fp32.router_bias, C);
@@ -1796,7 +1873,8 @@ static LazySum mlp_half_forward(Model *m, Layer *l, LazySum in, size_t B, size_t
     if (m->plan->layout.ep > 1) {
         out = ep_forward(m, l, r, output);
     } else {
-        out = routed_forward(m, l, output, {.x = l->mlp_in, .gates = r.gates, .ids = r.ids}, N, N * c->top_k);
+        out = routed_forward(m, l, output, {.x = l->mlp_in, .gates = r.gates, .ids = r.ids}, N,
+                             m->work.tokens * c->top_k);
         out.b = mlp_forward(m, l, output, N);
     }
     out.a = l->middle;
@@ -1880,15 +1958,32 @@ static void post_reduce_scatter(Model *m, size_t bucket) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: the head on examples, which is needed only where there is a target. send_tokens has listed those tokens, and
+// has left only their targets in m->targets.
+
+static void counted_head_loss(Model *m, Batch batch) {
+    const ModelScratch &s = m->s;
+    const size_t count = m->work.targets, V = m->c->vocab, C = m->c->dim;
+    combine(s.counted_x, gathered(m->head_in, s.counted), count, C);
+    head_loss(&m->totals->loss, s.counted_dx, m->dw.head, m->accumulating, s.logits, s.losses, s.counted_x, m->w.head,
+              m->targets, batch.token_weight, batch.train, m->head_chunk, count, V, C);
+    if (!batch.train) return;
+    if (!count && m->dw.head && !m->accumulating) zero(m->dw.head, V * C); // no product has overwritten the last step's
+    combine(m->dnormed, gathered(s.counted_dx, s.place_in_counted), batch.B * batch.T, C);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // The model: embedding, layers, norm, head. `multiply` and `multiplied` do nothing, except in Granite.
 //
 // Each of the Backend's phases has a Watchdog, so that a run of several ranks ends with an error if one of them hangs.
 
-// If `totals` is null, it computes no losses, and stops before the head.
+// In sampling `totals` is null. It then computes no losses, and stops before the head.
 static void decoder_forward(Model *m, Batch batch, Totals *totals) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
     send_tokens(m, batch);
+    batch = on_card(m, batch);
+    m->sampling = !totals;
     m->training = batch.train;
     timing.training = batch.train;
     timing.profile = m->plan->profile;
@@ -1899,8 +1994,8 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
         LeaveSmsToNccl leave(is_first_forward(m));
         await_weights(m, i);
         if (i == 0) stream = multiplied(m->s.branch, stream, c->embedding_scale, N, C); // its weights are here now
-        stream = attention_half_forward(m, l, stream, batch.B, batch.T);
-        stream = mlp_half_forward(m, l, stream, batch.B, batch.T, true);
+        stream = attention_half_forward(m, l, stream, batch);
+        stream = mlp_half_forward(m, l, stream, batch, true);
         if (!totals || !l->w.router) continue;
         router_losses(m->totals, loads(m->totals), m->router_terms, router_of(l->routing, batch.B, batch.T, c),
                       i - c->dense_layers, moe_layers(c));
@@ -1909,7 +2004,9 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
     await_weights(m, c->layers);
     norm_forward(m, m->head_in, m->x, stream, m->fp32.final_norm, N);
     multiply(m->head_in, 1 / c->logit_divisor, N, C);
-    if (totals)
+    if (!totals) return;
+    if (m->plan->masked) counted_head_loss(m, batch);
+    else
         head_loss(&m->totals->loss, m->dnormed, m->dw.head, m->accumulating, m->s.logits, m->s.losses, m->head_in,
                   m->w.head, m->targets, batch.token_weight, batch.train, m->head_chunk, N, c->vocab, C);
 }
@@ -1932,6 +2029,7 @@ static void model_backward(void *model, Batch batch) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
     assert(N > 0); // or some gradients would not be written
+    batch = on_card(m, batch);
     m->reducing = batch.last && m->plan->layout.ranks > 1;
     LeaveSmsToNccl leave(m->reducing);
     zero(m->dstream, N * C);
@@ -1941,13 +2039,13 @@ static void model_backward(void *model, Batch batch) {
         Layer *l = &m->layers[i];
         if (m->plan->recompute && i + 1 < c->layers) {     // the last layer's activations are still there
             LeaveSmsToNccl as_before(is_first_forward(m)); // as in the forward pass, so as to get the same bits
-            LazySum middle = attention_half_forward(m, l, {.a = l->x}, batch.B, batch.T);
-            mlp_half_forward(m, l, middle, batch.B, batch.T, false);
+            LazySum middle = attention_half_forward(m, l, {.a = l->x}, batch);
+            mlp_half_forward(m, l, middle, batch, false);
         }
         mlp_half_backward(m, l, batch);
         post_reduce_scatter(m, i + 1 < c->layers ? dense_bucket(i + 1) : head_bucket(c->layers));
         post_reduce_scatter(m, expert_bucket(i));
-        attention_half_backward(m, l, batch.B, batch.T);
+        attention_half_backward(m, l, batch);
     }
     post_reduce_scatter(m, dense_bucket(0));
     multiply(m->dstream, c->embedding_scale, N, C);
@@ -2070,6 +2168,7 @@ extern "C" const Cuda *cuda_model(void) {
         .reduce_gradients = model_reduce_gradients,
         .optimizer_step = model_optimizer_step,
         .next_token_logits = model_next_token_logits,
+        .allocate_cache = model_allocate_cache,
         .read = model_read,
         .write = model_write,
         .destroy = model_destroy,

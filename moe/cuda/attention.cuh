@@ -7,11 +7,15 @@
 // a quarter of the resident rows. FlashAttention adds up dq with atomics. So that a run repeats exactly, backward here
 // takes two passes instead: one with the keys resident, for dk and dv, and one with the queries resident, for dq. The
 // scores' gradient dS is either computed in both, or stored by the first for the second.
+//
+// If a sequence is several documents, a query sees only the keys of its own. Spans that are hidden from a whole block
+// are never fetched, those hidden from a whole warp are not multiplied, and only those on a border are masked.
 #pragma once
 #include "moe/base/base.h"
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/tiles.cuh"
 #include "moe/cuda/vectors.cuh"
+#include <float.h>
 #include <type_traits>
 
 // One of q, k and v, or its gradient, as (B, T, heads, size of a head). A token's heads are adjacent, and `pitch`
@@ -29,8 +33,9 @@ struct Attention {
     Heads<bf16> out;
     float *lse; // (B, heads, padded T) log2 of each softmax's denominator
     int T, heads, kv_heads;
-    int qk_dim, v_dim; // the size of a head of q and k, and of a head of v and out
-    float scale;       // of the scores
+    int qk_dim, v_dim;    // the size of a head of q and k, and of a head of v and out
+    float scale;          // of the scores
+    const int *positions; // (B, T) each token's place in its document, or null if each sequence is one
 
     // Only backward has these.
     Heads<const bf16> dout;
@@ -39,6 +44,12 @@ struct Attention {
     bf16 *dscores; // (B, heads, padded T keys, padded T queries) scratch for dS.T, or null to recompute dS
 
     int B; // launch_pass sets this
+
+    // Returns the first key that query t sees, in the sequence that begins at `token`. It never falls as t rises.
+    __device__ __forceinline__ int document_start(size_t token, int t) const {
+        t = min(t, T - 1);
+        return positions ? max(t - positions[token + t], 0) : 0;
+    }
 };
 
 // The rows of lse and delta are padded to the end of any tile, so that tiles of them can be copied whole. The values
@@ -190,7 +201,12 @@ template <class P> struct QueryTask {
     const int spans = (min(first + P::ROWS, a.T) + P::SPAN - 1) / P::SPAN;
     const size_t token = (size_t)(head / a.heads) * a.T; // the sequence's first token
 
-    __device__ __forceinline__ bool sees(int span) const { return span * P::SPAN < warp_first + P::WARP_ROWS; }
+    __device__ __forceinline__ int first_span() const { return a.document_start(token, first) / P::SPAN; }
+
+    __device__ __forceinline__ bool sees(int span) const {
+        if (a.positions && (span + 1) * P::SPAN <= a.document_start(token, warp_first)) return false;
+        return span * P::SPAN < warp_first + P::WARP_ROWS;
+    }
 
     __device__ __forceinline__ void fetch_keys(int span) const {
         const int key = span * P::SPAN;
@@ -202,25 +218,31 @@ template <class P> struct QueryTask {
     // Starts copying the queries, and the first span of keys.
     __device__ __forceinline__ void fetch_first() const {
         P::fetch(P::resident_qk(), a.q.of(token, h * P::D), a.q.pitch, first, a.T);
-        fetch_keys(0);
+        fetch_keys(first_span());
     }
 
     // Calls step(k, v, first key) for each span of keys that this warp's queries can see.
     template <class Step> __device__ __forceinline__ void stream_keys(Step step) const {
 #pragma unroll 1
-        for (int span = 0; span < spans; span++) {
+        for (int span = first_span(); span < spans; span++) {
             wait_for_copies<0>();
             if (span + 1 < spans) fetch_keys(span + 1);
             if (sees(span)) step(P::streamed_qk(span), P::streamed_v(span), span * P::SPAN);
         }
     }
 
-    // Returns q @ k.T, with the causal mask applied.
+    // Returns q @ k.T, with the causal mask applied, and that of the documents.
     template <class Rows>
     __device__ __forceinline__ typename P::Scores scores(const Rows &q, HeadTile<P::SPAN, P::D> k, int key) const {
         auto s = P::products(q, k);
         if (key + P::SPAN - 1 > warp_first)
             s.each([&](int i, int j) { s.at[i][j] = key - warp_first + s.col(j) > s.row(i) ? -INFINITY : s.at[i][j]; });
+        if (a.positions && key < a.document_start(token, warp_first + P::WARP_ROWS - 1)) {
+            UNROLLED for (int i = 0; i < s.I; i++) {
+                const int hidden = a.document_start(token, warp_first + s.row(i)) - key;
+                UNROLLED for (int j = 0; j < s.J; j++) s.at[i][j] = s.col(j) < hidden ? -INFINITY : s.at[i][j];
+            }
+        }
         return s;
     }
 
@@ -241,8 +263,8 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_forward
     const float scale = a.scale * LOG2_E;
     ResultOf<P, P::DV> out = {};
     float row_max[P::Scores::I];
-    float row_sum[P::Scores::I] = {}; // this lane's part of each softmax's denominator
-    UNROLLED for (float &t : row_max) t = -INFINITY;
+    float row_sum[P::Scores::I] = {};               // this lane's part of each softmax's denominator
+    UNROLLED for (float &t : row_max) t = -FLT_MAX; // finite, since a query may see nothing of its first span
 
     task.fetch_first();
     task.stream_keys([&](auto k, auto v, int key) {
@@ -313,6 +335,10 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_backwar
     const size_t token = (size_t)b * a.T;
     const float scale = a.scale * LOG2_E;
 
+    // The queries from `end` on are in later documents than all of the block's keys.
+    int end = a.positions ? min(first + P::ROWS, a.T) : a.T;
+    while (end < a.T && a.document_start(token, end) < first + P::ROWS) end = min(end + P::SPAN, a.T);
+
     // A step is one span of queries of head h.
     auto fetch = [&](int step, int h, int query) {
         P::fetch(P::streamed_qk(step), a.q.of(token + query, h * P::D), a.q.pitch, 0, a.T - query);
@@ -334,11 +360,12 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_backwar
     for (int step = 0; next_h < (kv_head + 1) * share; step++) {
         const int h = next_h;
         const int query = next_query;
-        next_query = query + P::SPAN < a.T ? query + P::SPAN : first;
+        next_query = query + P::SPAN < end ? query + P::SPAN : first;
         next_h += next_query == first;
         wait_for_copies<0>();
         if (next_h < (kv_head + 1) * share) fetch(step + 1, next_h, next_query);
         if (query + P::SPAN <= warp_first) continue;
+        if (a.positions && a.document_start(token, query) >= warp_first + P::WARP_ROWS) continue;
         const auto q = P::streamed_qk(step);
         const auto dout = P::streamed_v(step);
         const float *lse = P::per_query(step, 0);
@@ -347,6 +374,12 @@ static __global__ __launch_bounds__(ATTENTION_THREADS, 2) void attention_backwar
         if (query < warp_first + P::WARP_ROWS - 1)
             p.each(
                 [&](int i, int j) { p.at[i][j] = p.row(i) > query - warp_first + p.col(j) ? -INFINITY : p.at[i][j]; });
+        if (a.positions && warp_first < a.document_start(token, query + P::SPAN - 1)) {
+            UNROLLED for (int j = 0; j < p.J; j++) {
+                const int hidden = a.document_start(token, query + p.col(j)) - warp_first;
+                UNROLLED for (int i = 0; i < p.I; i++) p.at[i][j] = p.row(i) < hidden ? -INFINITY : p.at[i][j];
+            }
+        }
         p.each([&](int i, int j) { p.at[i][j] = fast_exp2(p.at[i][j] * scale - lse[p.col(j)]); });
         P::accumulate(dv, p, dout);
         auto ds = P::products(P::resident_v(), dout);
@@ -460,6 +493,7 @@ template <int D> static void attend(const Attention &a, size_t B) {
     launch(attention_delta_kernel<DV>, B * a.heads * padded_length(a.T) * (DV / 8) / BLOCK, BLOCK, a);
     if constexpr (D == StoredPass::D) {
         if (a.dscores) {
+            assert(!a.positions); // the second pass would read what the first has skipped
             launch_pass<KeyPass<D>>(attention_backward_kv_kernel<KeyPass<D>, true>, a, B, a.kv_heads);
             launch_pass<StoredPass>(attention_stored_q_kernel<StoredPass>, a, B, a.heads, STORED_STAGES * STORED_STAGE);
             return;

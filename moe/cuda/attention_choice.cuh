@@ -33,6 +33,7 @@ static bool can_store_ds(const Config *c, size_t T) {
 // are estimated to do 80 to 100 FLOPs in the time that it moves a byte, so storing pays for heads of 128. For most
 // cards with GDDR the estimate is 140 or more, so there it does not.
 static AttentionRoute attention_route(AttentionChoice choice, const Plan *plan) {
+    if (plan->masked) return RECOMPUTED_DS; // the other routes know nothing of documents
     if (choice == ATTENTION_CUDNN) return BY_CUDNN;
     const bool has_gddr = gpu.card.arch == 86 || gpu.card.arch == 89 || gpu.card.arch >= 120;
     return plan->roomy && !has_gddr && can_store_ds(&plan->config, plan->seq_len) ? STORED_DS : RECOMPUTED_DS;
@@ -67,6 +68,7 @@ static Attention from_sequence(Attention a, size_t first, size_t lse_length) {
     for (Heads<const bf16> *input : {&a.q, &a.k, &a.v, &a.dout}) skip(*input);
     for (Heads<bf16> *output : {&a.out, &a.dq, &a.dk, &a.dv}) skip(*output);
     a.lse += first * a.heads * lse_length;
+    if (a.positions) a.positions += first * a.T;
     return a;
 }
 

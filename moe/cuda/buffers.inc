@@ -6,6 +6,7 @@
 #include "moe/cuda/attention_choice.cuh"
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/gemm_choice.cuh"
+#include "moe/cuda/lora.cuh"
 #include "moe/cuda/sort.cuh"
 #include "moe/model/backend.h"
 #include "moe/model/config.h"
@@ -23,10 +24,17 @@ static Parameters *parameters_of(Model *m, const Tensor *t) {
     return t->place == OUTER ? static_cast<Parameters *>(m) : &m->layers[t->layer];
 }
 
+// Returns the address of an element in the whole fp32 copy, which only a tensor whose precision is IN_FP32 has.
+static float *fp32_copy(Model *m, const Tensor *t, size_t first) {
+    return *tensor_in(&parameters_of(m, t)->fp32, t) + first;
+}
+
 // Returns the address of element `first` of a tensor's master weights, gradients or moments. This rank must own that
 // element, or for a gradient, hold it.
 static float *element(Model *m, State state, const Tensor *t, size_t first) {
     const Placement &p = m->plan->sharding.of[t->index];
+    if (t->updater == FROZEN && t->precision == IN_FP32) return fp32_copy(m, t, first);
+    if (t->updater == FROZEN) return m->frozen[t->index].exact + (first - p.owned.first);
     size_t origin = state == GRADIENTS ? 0 : own_shard(&m->plan->sharding.buckets[p.bucket]).first;
     return m->buckets[p.bucket].states[state] + (p.offset + first - p.held.first - origin);
 }
@@ -34,12 +42,8 @@ static float *element(Model *m, State state, const Tensor *t, size_t first) {
 // Returns the address of the same element among the bf16 weights.
 static bf16 *bf16_copy(Model *m, const Tensor *t, size_t first) {
     const Placement &p = m->plan->sharding.of[t->index];
+    if (t->updater == FROZEN) return m->frozen[t->index].weights + (first - p.held.first);
     return m->buckets[p.bucket].weights + (p.offset + first - p.held.first);
-}
-
-// Returns its address in the whole fp32 copy, which only a tensor whose precision is IN_FP32 has.
-static float *fp32_copy(Model *m, const Tensor *t, size_t first) {
-    return *tensor_in(&parameters_of(m, t)->fp32, t) + first;
 }
 
 // The experts' loads (MoE layers, E) follow the totals, so that one copy fetches both.
@@ -66,7 +70,7 @@ static void allocate_squares(Model *m) {
     for (size_t i = 0; i < m->buckets.size(); i++) {
         const Bucket *b = &m->plan->sharding.buckets[i];
         BucketBuffers &s = m->buckets[i];
-        const bool of_experts = !s.tensors.empty() && s.tensors[0]->place == PER_EXPERT;
+        const bool of_experts = !s.tensors.empty() && IS_TENSOR(s.tensors[0], expert_up);
         s.squared_by_gemm = of_experts && b->group.size == 1 && m->plan->kernels.gemm != GEMM_CUBLAS;
         firsts.push_back(m->square_count);
         m->square_count += s.squared_by_gemm ? experts_per_rank * (count_patches(2 * H, C) + count_patches(C, H))
@@ -76,12 +80,44 @@ static void allocate_squares(Model *m) {
     for (size_t i = 0; m->squares && i < m->buckets.size(); i++) m->buckets[i].squares = m->squares + firsts[i];
 }
 
+static bool has_exact_copy(const Tensor *t) {
+    return t->updater == FROZEN && t->precision == IN_BF16 && !t->stored_in_bf16;
+}
+
+static void allocate_frozen(Model *m, const Tensor *t) {
+    const Placement &p = m->plan->sharding.of[t->index];
+    m->arena.take(m->frozen[t->index].weights, FOR_WEIGHTS, p.held.count);
+    m->arena.take(m->frozen[t->index].exact, FOR_WEIGHTS, has_exact_copy(t) ? p.owned.count : 0);
+}
+
+// Returns the adapter of tensor t, whose A and B are in its bucket.
+static Adapter adapter_of(Model *m, const Tensor *t) {
+    const Tuning &tuning = m->c->tuning;
+    const Tensor *a = t + LORA_A;
+    const Tensor *b = t + LORA_B;
+    auto held = [&](const Tensor *of) { return local_slice(m->plan, WEIGHTS, of).first; };
+    auto gradient = [&](const Tensor *of) { return m->plan->train ? element(m, GRADIENTS, of, held(of)) : nullptr; };
+    Adapter lora = {.a = bf16_copy(m, a, held(a)),
+                    .b = bf16_copy(m, b, held(b)),
+                    .da = gradient(a),
+                    .db = gradient(b),
+                    .rank = tuning.lora_rank,
+                    .scale = (float)(tuning.lora_alpha / (double)tuning.lora_rank),
+                    .t = m->s.lora_t,
+                    .u = IS_TENSOR(t, mlp_down) || IS_TENSOR(t, expert_down) ? m->s.lora_down_u : m->s.lora_u,
+                    .of_experts = t->place == PER_EXPERT};
+    for (const auto &part : b->parts)
+        if (part.name) lora.rows[lora.parts++] = part.rows;
+    return lora;
+}
+
 // ZeRO-1's saving is here: the bf16 weights and the gradients take a whole bucket, but the master weights and each
 // moment take only a shard.
 static void allocate_parameters(Model *m) {
     const Plan *plan = m->plan;
     Arena &arena = m->arena;
     m->buckets.resize(plan->sharding.bucket_count);
+    m->frozen.resize(plan->tensors.count);
     for (size_t i = 0; i < m->buckets.size(); i++) {
         const Bucket *b = &plan->sharding.buckets[i];
         BucketBuffers &s = m->buckets[i];
@@ -96,14 +132,16 @@ static void allocate_parameters(Model *m) {
     FOR_TENSORS(t, plan->tensors) {
         Parameters *p = parameters_of(m, t);
         size_t first = local_slice(plan, WEIGHTS, t).first;
-        m->buckets[plan->sharding.of[t->index].bucket].tensors.push_back(t);
+        if (t->updater == FROZEN) allocate_frozen(m, t);
+        else m->buckets[plan->sharding.of[t->index].bucket].tensors.push_back(t);
         if (t->precision == IN_FP32) arena.take(*tensor_in(&p->fp32, t), FOR_WEIGHTS, t->size);
         if (IS_TENSOR(t, router))
             arena.take(m->layers[t->layer].router_parts, FOR_WEIGHTS,
                        WEIGHT_PARTS * round_up(m->c->experts, 8) * m->c->dim);
-        if (arena.measure_only) continue;
+        if (arena.measure_only || t->role != BASE) continue;
         *(bf16 **)((char *)&p->w + t->field) = bf16_copy(m, t, first);
-        if (plan->train) *tensor_in(&p->dw, t) = element(m, GRADIENTS, t, first);
+        if (plan->train && t->updater != FROZEN) *tensor_in(&p->dw, t) = element(m, GRADIENTS, t, first);
+        if (t->has_adapter) ((Adapter *)&p->lora)[t->field / sizeof(float *)] = adapter_of(m, t);
     }
     if (m->c->tie_embeddings) {
         m->w.head = m->w.embedding;
@@ -163,6 +201,8 @@ static void allocate_activations(Model *m) {
     }
     keep(m->inputs, N);
     keep(m->targets, N);
+    keep(m->positions, m->plan->masked ? N : 0);
+    keep(m->lengths, m->plan->masked ? B : 0);
     keep(m->x, N * C);
     keep(m->head_in, N * C);
 }
@@ -183,7 +223,8 @@ static void allocate_scratch(Model *m) {
     auto take = [&](auto *&at, size_t count) { m->arena.take(at, FOR_SCRATCH, count); };
     auto &s = m->s;
     take(m->totals, totals_length(c));
-    take(s.staging, max_size(min_size(SLICE_LIMIT, m->plan->tensors.params), c->vocab));
+    const size_t params = max_size(m->plan->tensors.params, c->tuning.lora_rank ? m->plan->tensors.trained_params : 0);
+    take(s.staging, max_size(min_size(SLICE_LIMIT, params), c->vocab));
     take(s.branch, N * C);
     take(s.a, hidden);
     take(s.y, R * C);
@@ -200,6 +241,13 @@ static void allocate_scratch(Model *m) {
     take(s.expanded, c->kv_rank ? N * expanded_width(c) : 0);
     take(s.kr, N * c->rope_dim);
     take(s.latent, N * larger_rank);
+
+    const size_t counted = m->plan->masked ? N : 0;
+    const size_t thin = max_size(R, MAX_PARTS * N) * c->tuning.lora_rank; // the largest t or u of an adapter
+    take(s.counted, counted);
+    take(s.place_in_counted, counted);
+    take(s.counted_x, counted * C);
+    take(s.lora_t, thin);
 
     take(s.destinations, sent);
     take(s.traffic, ep > 1 ? ep * ep : 0);
@@ -226,6 +274,9 @@ static void allocate_scratch(Model *m) {
     take(s.dh, 2 * hidden);
     take(s.dgate_parts, max_size(R * ceil_div(c->expert_dim, 32), gated_rows * ceil_div(shared_width(c), 32)));
     take(s.dshared_gates, gated_rows);
+    take(s.counted_dx, counted * C);
+    take(s.lora_u, thin);
+    take(s.lora_down_u, thin);
     take(s.dlatent_normed, N * larger_rank);
     take(s.dgates, N * K);
     take(s.dlogits, N * GRADIENT_PARTS * pitch);
@@ -235,6 +286,9 @@ static void allocate_scratch(Model *m) {
     take(s.delta, B * c->heads * padded_length(m->plan->seq_len));
     take(s.chunk_dw, ceil_div(N, CHUNK) * widest_vector);
 }
+
+// Returns the most ints that send_tokens stages for one sequence.
+static size_t staged_length(const Plan *plan, size_t T) { return plan->masked ? 5 * T + 1 : 2 * T; }
 
 static Model *model_build(const Plan *plan, bool measure_only) {
     Model *m = new Model();
@@ -248,7 +302,8 @@ static Model *model_build(const Plan *plan, bool measure_only) {
     allocate_scratch(m);
     allocate_parameters(m);
     if (plan->train) allocate_squares(m);
-    m->host.capacity = 2 * max_size(plan->train ? plan->step_batch : 0, plan->micro_batch) * plan->seq_len;
+    m->host.capacity =
+        max_size(plan->train ? plan->step_batch : 0, plan->micro_batch) * staged_length(plan, plan->seq_len);
     m->arena.pin(m->host.tokens, m->host.capacity);
     m->arena.pin(m->host.biases, c->layers * c->experts);
     m->arena.pin(m->host.totals, totals_length(c));
@@ -276,6 +331,12 @@ static void *model_create(const Plan *plan) {
     return m;
 }
 
+static void model_allocate_cache(void *model, size_t tokens) {
+    Model *m = (Model *)model;
+    Watchdog watchdog("taking the GPU's memory");
+    for (Layer &l : m->layers) m->arena.take(l.kv_cache, FOR_ACTIVATIONS, tokens * (k_width(m->c) + v_width(m->c)));
+}
+
 static void model_destroy(void *model) {
     Model *m = (Model *)model;
     Watchdog watchdog("freeing the GPU's memory");
@@ -296,18 +357,50 @@ static void wait_for_card(Model *m) {
 }
 
 // The copy to the card is asynchronous. So a whole step's tokens are staged in pinned memory, and the host may run
-// ahead of the card.
+// ahead of the card. This returns room there for `count` ints.
+static int *stage(Model *m, size_t count) {
+    m->host.staged += count;
+    return m->host.tokens + m->host.staged - count;
+}
+
+// Lists the tokens that have a target, for counted_head_loss.
+static void send_counted(Model *m, Batch batch) {
+    const size_t N = batch.B * batch.T;
+    int *counted = stage(m, N);
+    int *targets = stage(m, N);
+    int *places = stage(m, N);
+    int count = 0;
+    for (size_t n = 0; n < N; n++) {
+        places[n] = batch.targets[n] == NO_TARGET ? -1 : count;
+        if (batch.targets[n] == NO_TARGET) continue;
+        counted[count] = (int)n;
+        targets[count++] = batch.targets[n];
+    }
+    assert((size_t)count == m->work.targets);
+    copy(m->s.counted, counted, count);
+    copy(m->targets, targets, count);
+    copy(m->s.place_in_counted, places, N);
+}
+
 static void send_tokens(Model *m, Batch batch) {
     const size_t N = batch.B * batch.T;
-    if (m->host.staged + 2 * N > m->host.capacity) wait_for_card(m);
-    auto send = [&](int *to, const int *from) {
-        int *pinned = m->host.tokens + m->host.staged;
-        memcpy(pinned, from, N * sizeof(int));
-        copy(to, pinned, N);
-        m->host.staged += N;
+    if (m->host.staged + batch.B * staged_length(m->plan, batch.T) > m->host.capacity) wait_for_card(m);
+    auto send = [&](int *to, const int *from, size_t count) {
+        if (from) copy(to, (const int *)memcpy(stage(m, count), from, count * sizeof(int)), count);
     };
-    send(m->inputs, batch.inputs);
-    if (batch.targets) send(m->targets, batch.targets);
+    m->work = batch_work(batch);
+    send(m->inputs, batch.inputs, N);
+    send(m->positions, batch.positions, N);
+    send(m->lengths, batch.lengths, batch.B);
+    if (m->plan->masked && batch.targets) send_counted(m, batch);
+    else send(m->targets, batch.targets, N);
+}
+
+// Returns a batch that has been sent, with the card's copies in place of the host's positions and lengths.
+static Batch on_card(const Model *m, Batch batch) {
+    if (batch.positions) batch.positions = m->positions;
+    if (batch.lengths) batch.lengths = m->lengths;
+    return batch;
 }
 
 // Waits for the card, and moves what it has counted into the caller's totals.
@@ -339,9 +432,22 @@ static float *host_bias(Model *m, State state, const Tensor *t) {
     return state == WEIGHTS && t->updater == LOAD_BALANCING ? m->host.biases + t->layer * m->c->experts : nullptr;
 }
 
+static __global__ void widen_kernel(float *out, const bf16 *x, size_t n) {
+    if (size_t i = grid_thread(); i < n) out[i] = __bfloat162float(x[i]);
+}
+
+static void read_bf16(Model *m, const Tensor *t, Slice slice, float *out) {
+    for (Slice rest = slice; rest.count;) {
+        const Slice part = take_slice(&rest);
+        launch(widen_kernel, ceil_div(part.count, BLOCK), BLOCK, m->s.staging, bf16_copy(m, t, part.first), part.count);
+        read_floats(m, out + (part.first - slice.first), m->s.staging, part.count);
+    }
+}
+
 static void model_read(void *model, State state, const Tensor *t, Slice slice, float *out) {
     Model *m = (Model *)model;
     if (const float *bias = host_bias(m, state, t)) memcpy(out, bias + slice.first, slice.count * sizeof *out);
+    else if (t->stored_in_bf16) read_bf16(m, t, slice, out);
     else if (slice.count) read_floats(m, out, element(m, state, t, slice.first), slice.count);
 }
 
@@ -369,7 +475,7 @@ static void model_write(void *model, State state, const Tensor *t, Slice slice, 
         copy(m->s.staging, values + (part.first - slice.first), part.count);
         launch(round_kernel, ceil_div(part.count, BLOCK), BLOCK, bf16_copy(m, t, part.first), m->s.staging, part.count);
         if (t->precision == IN_FP32) copy(fp32_copy(m, t, part.first), m->s.staging, part.count);
-        if (owned.count)
+        if (owned.count && (t->updater != FROZEN || has_exact_copy(t)))
             copy(element(m, WEIGHTS, t, owned.first), m->s.staging + (owned.first - part.first), owned.count);
     }
 }

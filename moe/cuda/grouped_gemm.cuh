@@ -218,8 +218,17 @@ template <class Epilogue> static __global__ void epilogue_kernel(Epilogue epilog
     epilogue(row, col, inside, epilogue.fetch(row, col), widen(first), widen(second));
 }
 
-// Here the offsets are on the host, the count of rows is exact, and gathered rows are copied to `scratch` first.
-template <GemmForm FORM, class Epilogue> static void looped_gemm(Gemm g, Epilogue epilogue, bf16 *scratch) {
+template <class Epilogue> static void run_epilogue(Epilogue epilogue, const Gemm &g) {
+    if constexpr (!std::is_same_v<Epilogue, NoEpilogue>) {
+        const size_t threads = g.m * ceil_div(Epilogue::PAIRED ? g.n / 2 : g.n, 32) * 4;
+        launch(epilogue_kernel<Epilogue>, ceil_div(threads, BLOCK), BLOCK, epilogue, g.c, g.m, g.n);
+    }
+}
+
+// Here the offsets are on the host, the count of rows is exact, and gathered rows are copied to `scratch` first. A
+// bf16 result is multiplied by `scale`, and may be added to c too.
+template <GemmForm FORM, class Epilogue>
+static void looped_gemm(Gemm g, Epilogue epilogue, bf16 *scratch, float scale = 1) {
     const size_t m = g.m;
     const size_t n = g.n;
     const size_t k = g.k;
@@ -235,10 +244,7 @@ template <GemmForm FORM, class Epilogue> static void looped_gemm(Gemm g, Epilogu
         size_t first = g.offsets[i];
         size_t rows = g.offsets[i + 1] - first;
         if (FORM == AT_B) matmul(FORM, (float *)g.c + i * m * n, g.add, g.a + first * m, g.b + first * n, m, n, rows);
-        else matmul(FORM, (bf16 *)g.c + first * n, false, g.a + first * k, g.b + i * n * k, rows, n, k);
+        else matmul(FORM, (bf16 *)g.c + first * n, g.add, g.a + first * k, g.b + i * n * k, rows, n, k, scale);
     }
-    if constexpr (!std::is_same_v<Epilogue, NoEpilogue>) {
-        size_t threads = m * ceil_div(Epilogue::PAIRED ? n / 2 : n, 32) * 4;
-        launch(epilogue_kernel<Epilogue>, ceil_div(threads, BLOCK), BLOCK, epilogue, g.c, m, n);
-    }
+    run_epilogue(epilogue, g);
 }

@@ -37,7 +37,7 @@ static inline Work batch_work(Batch batch) {
     for (size_t b = 0; b < batch.B; b++)
         for (size_t t = 0; t < (batch.lengths ? (size_t)batch.lengths[b] : batch.T); t++) {
             work.tokens++;
-            work.targets += batch.targets[b * batch.T + t] != NO_TARGET;
+            work.targets += batch.targets && batch.targets[b * batch.T + t] != NO_TARGET;
             work.earlier_keys += batch.positions ? (size_t)batch.positions[b * batch.T + t] : t;
         }
     return work;

@@ -1,6 +1,6 @@
 // The GPU's self-check, which a run makes as it starts. A small model takes one training step on the GPUs of all ranks,
-// and the same step on the CPU of each, and the results must agree. The model has the run's switches, heads, kernels
-// and layout of ranks, so the step also uses each of the run's NCCL communicators.
+// and the same step on the CPU of each, and the results must agree. The model has the run's switches, heads, masks,
+// frozen parts, adapters, kernels and layout of ranks, so the step also uses each of the run's NCCL communicators.
 #pragma once
 #include "moe/base/base.h"
 #include "moe/model/backend.h"
@@ -36,6 +36,8 @@ static Plan small_plan(const Plan *run, Layout layout) {
         while (c.experts % c.expert_groups) c.experts += run->layout.ep;
     }
     c.routed_scale = fmin(c.routed_scale, 3); // more would drown the routing channels, which are described below
+    c.tuning.lora_rank = min_size(c.tuning.lora_rank, 24);
+    c.tuning.lora_alpha = 1.5 * (double)c.tuning.lora_rank;
     c.dim = 192 + round_up(c.experts + 1, 8);
     Plan plan = {.config = c,
                  .tensors = list_tensors(&c),
@@ -44,6 +46,7 @@ static Plan small_plan(const Plan *run, Layout layout) {
                  .seq_len = 131,
                  .train = true,
                  .recompute = run->recompute,
+                 .masked = run->masked,
                  .aux_loss = 1,
                  .z_loss = 1,
                  .step_batch = 2,
@@ -96,6 +99,12 @@ static float stable_routing_weight(const Tensor *t, size_t i, size_t spread, con
     const size_t shunned = c->expert_groups > 1 ? E / c->expert_groups : 1;
     if (IS_TENSOR(t, router_bias)) return i >= E - shunned && c->top_k <= E - shunned ? -1 : 0;
 
+    // An adapter's B is not zero, or its A would have no gradient. Like its base, it leaves the routing channels alone.
+    if (t->role == LORA_B) {
+        const bool writes_to_stream = (t - LORA_B)->init == DEPTH_SCALED;
+        return writes_to_stream && row % c->dim < E ? 0 : 0.3f * scaled_by_fan_in / (float)fmax(c->residual_scale, 1);
+    }
+
     // Granite's multipliers must not let the layers drown the routing channels.
     switch (t->init) {
     case UNIT_NORMAL: // the embedding
@@ -112,14 +121,15 @@ static float stable_routing_weight(const Tensor *t, size_t i, size_t spread, con
 
 static float round_to_bf16(float x) { return bf16_to_float(float_to_bf16(x)); }
 
-// Gives the model those weights, with the tensors that have weight decay multiplied by `scale`. With `rounded`, the
+// Gives the model those weights, with those that weight decay shrinks multiplied by `scale`. With `rounded`, the
 // tensors that a GPU keeps in bf16 are rounded to it.
 static void set_steady_weights(Device d, size_t spread, bool rounded, float scale) {
     FOR_TENSORS(t, d.plan->tensors) {
         const Slice held = local_slice(d.plan, WEIGHTS, t);
+        const bool decays = t->decay && t->updater != FROZEN;
         float *w = allocate(held.count, sizeof *w);
         for (size_t i = 0; i < held.count; i++) {
-            w[i] = stable_routing_weight(t, held.first + i, spread, &d.plan->config) * (t->decay ? scale : 1);
+            w[i] = stable_routing_weight(t, held.first + i, spread, &d.plan->config) * (decays ? scale : 1);
             if (rounded && t->precision == IN_BF16) w[i] = round_to_bf16(w[i]);
         }
         d.backend->write(d.model, WEIGHTS, t, held, w);
@@ -144,11 +154,17 @@ static void step_result_free(StepResult result) {
     free(result.updates);
 }
 
+static size_t count_elements(const Plan *plan) {
+    size_t count = 0;
+    FOR_TENSORS(t, plan->tensors) count += t->size;
+    return count;
+}
+
 // Copies the elements that this rank owns to their places in `all`, which has room for all the tensors end to end.
 static void read_owned(float *all, Device d, State state) {
     FOR_TENSORS(t, d.plan->tensors) {
         const Slice owned = d.plan->sharding.of[t->index].owned;
-        d.backend->read(d.model, state, t, owned, all + owned.first);
+        if (state == WEIGHTS || t->updater != FROZEN) d.backend->read(d.model, state, t, owned, all + owned.first);
         all += t->size;
     }
 }
@@ -170,6 +186,23 @@ static void train_on_short_batch(Device d, size_t T, float token_weight, bool la
     d.backend->backward(d.model, batch);
 }
 
+// Under a plan that is masked, each of the two sequences is three documents, whose ends fall inside attention's tiles.
+// The second ends in padding, and every third token has no target.
+static void mask_full_batch(int *inputs, int *targets, int *positions, int *lengths, const Plan *plan) {
+    const size_t T = plan->seq_len;
+    const size_t all_ends[2][3] = {{5, 70, T}, {40, 41, 100}};
+    for (size_t b = 0; b < 2; b++) {
+        const size_t *ends = all_ends[(b + plan->layout.rank) % 2];
+        lengths[b] = (int)ends[2];
+        for (size_t t = 0; t < T; t++) {
+            const size_t start = t >= ends[2] ? t : t >= ends[1] ? ends[1] : t >= ends[0] ? ends[0] : 0;
+            positions[b * T + t] = (int)(t - start);
+            if (t >= ends[2]) inputs[b * T + t] = 0;
+            if (t >= ends[2] || t % 3 == 0) targets[b * T + t] = NO_TARGET;
+        }
+    }
+}
+
 // Runs forward and backward on two sequences of full length, as a step's last micro-batch. Every rank takes the same
 // two, which the odd ranks swap, so that the mean over all ranks equals what a single process gets.
 static void train_on_full_batch(Device d, float token_weight, Totals *totals) {
@@ -182,6 +215,9 @@ static void train_on_full_batch(Device d, float token_weight, Totals *totals) {
         inputs[n] = (int)(random_bits(3, position) % d.plan->config.vocab);
         targets[n] = (int)(random_bits(4, position) % d.plan->config.vocab);
     }
+    int *positions = allocate(N, sizeof *positions);
+    int lengths[2] = {0};
+    if (d.plan->masked) mask_full_batch(inputs, targets, positions, lengths, d.plan);
     const Batch batch = {.inputs = inputs,
                          .targets = targets,
                          .B = 2,
@@ -189,11 +225,14 @@ static void train_on_full_batch(Device d, float token_weight, Totals *totals) {
                          .train = true,
                          .token_weight = token_weight,
                          .router_weight = token_weight,
-                         .last = true};
+                         .last = true,
+                         .positions = d.plan->masked ? positions : NULL,
+                         .lengths = d.plan->masked ? lengths : NULL};
     d.backend->forward_and_loss(d.model, batch, totals);
     d.backend->backward(d.model, batch);
     free(inputs);
     free(targets);
+    free(positions);
 }
 
 // This step comes before the one that we compare, and sets two traps for it. It leaves gradients behind, which the next
@@ -212,7 +251,7 @@ static void take_preparatory_step(Device d, bool rounded) {
 // Builds a model, and returns the results of the step that we compare.
 static StepResult take_checked_step(const Backend *backend, const Plan *plan, bool rounded) {
     const size_t all_experts = plan->config.layers * plan->config.experts;
-    const size_t elements = plan->tensors.params + all_experts; // params leaves out the routers' selection biases
+    const size_t elements = count_elements(plan);
     StepResult result = {.totals = {.load = allocate(all_experts, sizeof(size_t))},
                          .gradients = allocate(elements, sizeof(float)),
                          .updates = allocate(elements, sizeof(float))};
@@ -269,7 +308,8 @@ static Text judge_errors(const double squares[NUM_SQUARES], const char *what, co
     const double error = sqrt(squares[GOT_ERROR] / squares[WANT_NORM]);
     const double allowed = bf16_tolerance(sqrt(squares[ROUNDED_ERROR] / squares[WANT_NORM]));
     if (squares[GOT_ERROR] == 0 || error <= allowed) return text("%s", "");
-    return text("the %s of %s%s is off by %.2g of its size, where bf16 explains %.2g", what, t->name,
+    const char *role = t->role == LORA_A ? "LoRA's A for " : t->role == LORA_B ? "LoRA's B for " : "";
+    return text("the %s of %s%s%s is off by %.2g of its size, where bf16 explains %.2g", what, role, t->name,
                 t->place == OUTER ? "" : text(" in layer %zu", t->layer).s, error, allowed);
 }
 
@@ -324,7 +364,9 @@ static Text compare_steps(const Plan *plan, StepResult got, StepResult rounded, 
 // All ranks of the run's layout call this together. It returns what is wrong on this one, or "".
 static Text check_gpu(const Backend *gpu, const Backend *cpu, const Plan *run) {
     Plan distributed = small_plan(run, run->layout);
-    Plan single = small_plan(run, (Layout){.ranks = 1, .rank = 0, .ep = 1});
+    Plan in_fp32 = *run; // the CPU's frozen matrices are not rounded either, unless that is asked for
+    in_fp32.config.tuning.keeps_bf16 = false;
+    Plan single = small_plan(&in_fp32, (Layout){.ranks = 1, .rank = 0, .ep = 1});
     const StepResult got = take_checked_step(gpu, &distributed, false);
     const StepResult rounded = take_checked_step(cpu, &single, true);
     const StepResult want = take_checked_step(cpu, &single, false);

@@ -11,6 +11,8 @@
 
 static const double TOO_SLOW = 1.1;
 
+#define CUDNN_HAS_NO_MASK "only our own kernels keep attention within each document"
+
 // ---------------------------------------------------------------------------------------------------------------------
 // What the run asks for
 
@@ -65,15 +67,17 @@ typedef struct {
 static Verdicts try_kernels(const Options *o, Kernels wish, const Plan *plan, const Card *card) {
     const bool wgmma = wish.gemm == GEMM_WGMMA || (wish.gemm == GEMM_AUTO && plan->roomy && card->arch == 90);
     const bool mma = plan->config.experts && wish.gemm != GEMM_CUBLAS && !(wgmma && gemm_is_pinned(o));
-    const bool cudnn =
+    const bool considers_cudnn =
         cuda_model()->cudnn && (wish.attention == ATTENTION_CUDNN || (wish.attention == ATTENTION_AUTO && plan->roomy));
+    const bool cudnn = considers_cudnn && !plan->masked;
     const bool wanted[NUM_CONTENDERS] = {[MMA_EXPERTS] = mma,
                                          [MMA_ATTENTION] = cudnn && wish.attention == ATTENTION_AUTO,
                                          [WGMMA_EXPERTS] = wgmma,
                                          [CUDNN_ATTENTION] = cudnn};
     Verdicts verdicts = {0};
     try_contenders(verdicts.on, wanted, plan);
-    if (wish.attention == ATTENTION_CUDNN && !cudnn)
+    if (considers_cudnn && plan->masked) verdicts.on[CUDNN_ATTENTION] = verdict_of(UNAVAILABLE, CUDNN_HAS_NO_MASK);
+    else if (wish.attention == ATTENTION_CUDNN && !cudnn)
         verdicts.on[CUDNN_ATTENTION] = verdict_of(UNAVAILABLE, "this build has no cuDNN");
     return verdicts;
 }

@@ -80,7 +80,7 @@ static void sample(Run *run) {
     if (o->chat) print_byte(stdout, &pending, '\n');
 
     const Device d = run->device;
-    if (d.backend->allocate_cache) d.backend->allocate_cache(d.model, min_size(count + o->sample_tokens, o->seq_len));
+    d.backend->allocate_cache(d.model, min_size(count + o->sample_tokens, o->seq_len));
     size_t cached = 0; // how many of the context's tokens are in the cache
     for (size_t i = 0; i < o->sample_tokens && !stop_requested(); i++) {
         if (on_any_rank(fflush(stdout) != 0)) break; // nobody is reading
@@ -89,7 +89,7 @@ static void sample(Run *run) {
             .inputs = context + cached, .B = world.rank == 0 ? 1 : 0, .T = count - cached, .past = cached};
         d.backend->next_token_logits(d.model, batch, logits);
         // A full context loses its first token at each step, which changes all the keys after it.
-        cached = count < o->seq_len && d.backend->allocate_cache ? count : 0;
+        cached = count < o->seq_len ? count : 0;
         keep_top_p(logits, V, o->temperature, o->top_p);
         int token = pick_token(logits, V, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
         broadcast(&token, sizeof token);

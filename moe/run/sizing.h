@@ -63,9 +63,7 @@ static Plan plan_for_cpu(const Options *o, size_t micro_batch, const Backend *cp
 // gradient, so an expert needs over a thousand rows in it before its products outweigh that.
 static Plan plan_for_gpu(const Options *o, size_t micro_batch, const Backend *gpu, Kernels kernels, bool roomy,
                          size_t available) {
-    Options unfrozen = *o;
-    unfrozen.model.tuning = (Tuning){0};
-    Plan plan = make_plan(&unfrozen, micro_batch);
+    Plan plan = make_plan(o, micro_batch);
     plan.kernels = kernels;
     plan.roomy = roomy;
     while (micro_batch == AUTO) {

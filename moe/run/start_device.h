@@ -89,13 +89,22 @@ static Card open_own_card(void) {
                                      .time_limit = time_limit()});
 }
 
+// The grouped GEMM takes eight columns at a time. An adapter that has been saved cannot change its rank.
+static Text gpu_adapter_problem(const Options *o, const SavedRun *saved) {
+    const Tuning *tuning = &o->model.tuning;
+    if (!o->model.experts || !tuning->adapted[EXPERTS_PART] || tuning->lora_rank % 8 == 0) return text("%s", "");
+    const Text cause =
+        text("the experts' adapters on a GPU have a rank that is a multiple of 8, not %zu", tuning->lora_rank);
+    if (saved->has_checkpoint || !was_typed(o, &o->lora))
+        return text("%s; merge this adapter on the CPU with --steps 0 and --export, and give that model to --init",
+                    cause.s);
+    return text("%s; use --lora %zu", cause.s, round_up(tuning->lora_rank, 8));
+}
+
 // Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
 static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
-    if (o->examples) return text("the CUDA model cannot pack examples; give plain text");
-    if (o->doc_mask) return text("the CUDA model has no --doc-mask; use --doc-mask=false");
-    if (o->lora || o->freeze) return text("--lora and --freeze have no GPU kernels; drop them");
     const Text problem = gpu_shape_problem(&o->model);
-    if (!*problem.s) return problem;
+    if (!*problem.s) return gpu_adapter_problem(o, saved);
     if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);
     return problem;
 }
@@ -117,6 +126,8 @@ static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedR
     const Kernels wish = wished_kernels(o, resumes_on_such_a_card(saved, &s.card) ? &saved->options : NULL);
     s.backend = &cuda_model()->backend;
     s.plan = plan_on_card(o, saved, &s.card, wish, usable);
+    if (s.plan.masked && wish.attention == ATTENTION_CUDNN && attention_is_pinned(o))
+        die("--attention cudnn cannot serve examples or --doc-mask, since " CUDNN_HAS_NO_MASK "; use --attention mma");
     s.memory = s.backend->measure(&s.plan);
     if (o->dry_run) return s;
 

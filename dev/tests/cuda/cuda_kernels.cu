@@ -90,18 +90,19 @@ void card_rope(float *out, float *dout, float *dw, const float *qkv, const float
     if (!w) memcpy(out, qkv, N * W * sizeof *out);
     bf16 *rotated = b.out<bf16>(out, N * rotated_width(c));
     bf16 *x = w ? b.in<bf16>(qkv, N * W) : rotated;
-    rope_forward(rotated, b.scratch<RowTerms>(2 * N), x, gain, rope_table, N, T, c);
+    rope_forward(rotated, b.scratch<RowTerms>(2 * N), x, gain, rope_table, nullptr, N, T, c);
     rope_backward(b.out<bf16>(dout, N * W), b.out<float>(dw, gains), true, b.scratch<float>(ceil_div(N, CHUNK) * QK),
-                  b.scratch<RowTerms>(2 * N), x, gain, rope_table, N, T, c);
+                  b.scratch<RowTerms>(2 * N), x, gain, rope_table, nullptr, N, T, c);
 }
 
-void card_attention(int route, float *out, float *dqkv, const float *dout, const float *qkv, size_t B, size_t T,
-                    const Config *c) {
+void card_attention(int route, float *out, float *dqkv, const float *dout, const float *qkv, const int *positions,
+                    size_t B, size_t T, const Config *c) {
     Buffers b;
     const size_t N = B * T;
     const size_t rows = B * c->heads * padded_length(T);
     const bf16 *x = b.in<bf16>(qkv, N * qkv_width(c));
-    const Attention forward = attention_of(b.out<bf16>(out, N * attended_width(c)), b.scratch<float>(rows), x, x, T, c);
+    const Attention forward = attention_of(b.out<bf16>(out, N * attended_width(c)), b.scratch<float>(rows), x, x, T, c,
+                                           b.in<int>(positions, N));
     const Attention backward = with_gradients(forward, b.out<bf16>(dqkv, N * qkv_width(c)), b.scratch<float>(rows),
                                               b.in<bf16>(dout, N * attended_width(c)), c);
     AttentionPlan plan =

@@ -27,9 +27,10 @@ void card_rmsnorm(CardNorm t, size_t N, size_t K, size_t C, float eps);
 void card_rope(float *out, float *dout, float *dw, const float *qkv, const float *w, size_t N, size_t T,
                const Config *c);
 
-// The route is recomputed dS, stored dS or cuDNN. Those with a workspace take two sequences at a time.
-void card_attention(int route, float *out, float *dqkv, const float *dout, const float *qkv, size_t B, size_t T,
-                    const Config *c);
+// The route is recomputed dS, stored dS or cuDNN. Those with a workspace take two sequences at a time. Only the
+// first takes positions, which may be NULL.
+void card_attention(int route, float *out, float *dqkv, const float *dout, const float *qkv, const int *positions,
+                    size_t B, size_t T, const Config *c);
 
 void card_bias(float *x, float *dbias, bool add, const float *bias, const float *dx, size_t N, size_t W);
 void card_multiply(float *x, double factor, size_t N, size_t C);

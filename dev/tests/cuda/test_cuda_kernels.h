@@ -165,20 +165,25 @@ TEST(cuda_rope) {
 
 enum { RECOMPUTED_DS, STORED_DS, BY_CUDNN };
 
-static void check_card_attention(int route, const float *qkv, size_t B, size_t T, const Config *c) {
+static void check_attention_within(int route, const float *qkv, const int *positions, size_t B, size_t T,
+                                   const Config *c) {
     size_t N = B * T;
     size_t W = qkv_width(c);
     size_t A = attended_width(c);
     float *dout = random_bf16(N * A, 1);
     float *got = nans(N * A);
     float *got_dqkv = nans(N * W);
-    card_attention(route, got, got_dqkv, dout, qkv, B, T, c);
+    card_attention(route, got, got_dqkv, dout, qkv, positions, B, T, c);
 
     float *out = nans(N * A);
     float *dqkv = nans(N * W);
-    cpu_attention(out, dqkv, dout, qkv, B, T, c);
+    cpu_attention_within(out, dqkv, dout, qkv, positions, B, T, c);
     for (size_t n = 0; n < N; n++) check_like("out", got + n * A, out + n * A, A, 2 * BF16); // P, and out
     check_like("dqkv", got_dqkv, dqkv, N * W, 3 * BF16);                                     // out, dS, and dqkv
+}
+
+static void check_card_attention(int route, const float *qkv, size_t B, size_t T, const Config *c) {
+    check_attention_within(route, qkv, NULL, B, T, c);
 }
 
 TEST(cuda_attention) {
@@ -208,6 +213,21 @@ TEST(cuda_attention_with_narrower_values) {
     }
 }
 
+// Documents end inside tiles and on their edges, and one spans several blocks. Each size of a head has its own tiles.
+TEST(cuda_attention_within_documents) {
+    enum { T = 270 };
+    static const int starts[] = {0, 1, 37, 64, 65, 128, 259, T, T + 3, 2 * T - 1};
+    int positions[2 * T];
+    for (size_t i = 0; i < LENGTH(starts); i++)
+        for (int n = starts[i]; n < 2 * T; n++) positions[n] = n - starts[i];
+    open_card();
+    for (size_t i = 0; i < 6; i++) {
+        const size_t D = (size_t)32 << i % 3, B = i ? 1 : 2;
+        const Config c = {.heads = i ? 1 : 2, .kv_heads = 1, .head_dim = D, .rope_dim = i < 3 ? 0 : D / 2, .v_dim = D};
+        check_attention_within(RECOMPUTED_DS, random_bf16(B * T * qkv_width(&c), 1.2f), positions, B, T, &c);
+    }
+}
+
 // On so small a card, five heads are two sections of three, with one too many.
 TEST(cuda_attention_in_sections) {
     const Config c = {.heads = 1, .kv_heads = 1, .head_dim = 32};
@@ -229,7 +249,7 @@ TEST(cuda_attention_whose_top_score_keeps_rising) {
         qkv[t * W + 64] = round_to_bf16((float)t / 8);
     }
     open_card();
-    card_attention(RECOMPUTED_DS, got, nans(T * W), random_bf16(T * 64, 1), qkv, 1, T, &c);
+    card_attention(RECOMPUTED_DS, got, nans(T * W), random_bf16(T * 64, 1), qkv, NULL, 1, T, &c);
     cpu_attention(out, NULL, NULL, qkv, 1, T, &c);
     for (size_t t = 0; t < T; t++) check_like("out", got + t * 64, out + t * 64, 64, 2 * BF16);
 }

@@ -51,7 +51,7 @@ typedef struct {
 } Expected;
 
 static float *all_of(const Run *run, State state) {
-    float *all = nans(run->setup.plan.tensors.params + run->setup.plan.config.layers * run->setup.plan.config.experts);
+    float *all = nans(count_elements(&run->setup.plan));
     read_owned(all, run->device, state);
     return all;
 }

@@ -78,10 +78,10 @@ def test_no_match_in_a_loop(kernels, arch):
 def test_the_producer_has_no_fence_and_waits_for_no_copy(kernels):
     """The producer warps' code is all that is reachable from the instruction with which they give up registers."""
     gemms = [kernel for kernel in kernels["sm_90a"] if "wgmma_gemm_kernel" in kernel.name]
-    assert len(gemms) == 12
+    assert len(gemms) == 16
     for kernel in gemms:
         [start] = kernel.where(r"USETMAXREG\.DEALLOC")
         producer = kernel.reachable_from(start)
         assert kernel.where("UTMALDG") and kernel.where("UTMALDG") | kernel.where("LDGSTS") <= producer
         assert not producer & (kernel.where("MEMBAR") | kernel.where("LDGDEPBAR") | kernel.where("HGMMA")), kernel.name
-    assert sum(bool(kernel.where("UTMASTG")) for kernel in gemms) == 4
+    assert sum(bool(kernel.where("UTMASTG")) for kernel in gemms) == 8
