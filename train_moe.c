@@ -48,7 +48,7 @@
 #include "moe/cpu/profile.h"            // lap("name") charges the time since the last lap to a name, for --profile
 #include "dataloader.h"                 // load_batch: the tokens of each step
 #include "moe/run/lifecycle.h"          // Run: how a run starts and ends
-#include "moe/run/batches.h" // the next batch of text or of examples
+#include "moe/run/batches.h"            // the next batch of text or of examples
 #include "moe/run/between_steps.h"      // saving, and what happens on an error or a divergence
 #include "moe/run/log.h"                // what each step prints and logs
 #include "moe/run/export.h"             // --export: the final model, in bf16

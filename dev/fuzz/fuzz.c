@@ -105,6 +105,18 @@ static void fuzz_safetensors(Bytes input) {
     run_finish(run);
 }
 
+// adapter_config.json, and after a NUL, the adapter's weights.
+static void fuzz_adapter(Bytes input) {
+    put("adapter/" ADAPTER_CONFIG, next_part(&input));
+    put("adapter/" ADAPTER_FILE, input);
+    if (!equal(read_adapter_config("adapter").base.s, "sample")) die("its base may lie outside the fuzzer's folder");
+    Run *run = new_run(3, (char *[]){"", "--init=adapter", "--steps=0"});
+    run->setup = set_up_cpu(&run->options, &run->saved, &cpu_backend, SIZE_MAX);
+    create_model(run);
+    load_weights(run->device, &run->model, 1, 0);
+    run_finish(run);
+}
+
 // tokenizer.json, and after a NUL, tokenizer_config.json. The input is also the text to encode.
 static void fuzz_tokenizer(Bytes input) {
     Bytes whole = input, printed;
@@ -209,9 +221,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     static const struct {
         const char *name;
         void (*run)(Bytes input);
-    } targets[] = {{"json", fuzz_json},           {"config", fuzz_config}, {"safetensors", fuzz_safetensors},
-                   {"tokenizer", fuzz_tokenizer}, {"data", fuzz_data},     {"state", fuzz_state},
-                   {"flags", fuzz_flags}};
+    } targets[] = {{"json", fuzz_json},           {"config", fuzz_config},  {"safetensors", fuzz_safetensors},
+                   {"tokenizer", fuzz_tokenizer}, {"data", fuzz_data},      {"state", fuzz_state},
+                   {"flags", fuzz_flags},         {"adapter", fuzz_adapter}};
     for (size_t i = 0; i < LENGTH(targets); i++)
         if (equal(targets[i].name, environment("FUZZ_TARGET", ""))) target = targets[i].run;
     if (!target || !exists("sample/config.json")) die("%s needs a target, and is started by dev/fuzz/run.sh", **argv);

@@ -8,13 +8,15 @@ shift
 work=$(mktemp -d) && cd "$work" || exit 1
 trap 'rm -rf "$work"' EXIT
 
-mkdir -p model tokenizer run/step-000004/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags}
+mkdir -p model tokenizer adapter run/step-000004/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags,adapter}
 cp -R "$fixtures/format-1/step-000004" sample && cp sample/model.safetensors model/shard || exit 1
 for config in "$fixtures"/*/config.json; do cp "$config" "seeds/config/$(basename "${config%/*}")"; done
 cp sample/*.json sample/trainer/*.json seeds/json
 cp sample/model.safetensors seeds/safetensors
 printf '\073\0\0\0\0\0\0\0%s1234' '{"a":{"dtype":"BF16","shape":[1,2],"data_offsets":[0,4]}}  ' > seeds/safetensors/small
 echo '{"weight_map": {"a": "shard", "b": "shard"}}' > seeds/safetensors/index
+printf '%s\0\170\0\0\0\0\0\0\0%-120s%032d' '{"peft_type": "LORA", "base_model_name_or_path": "sample", "r": 1, "use_rslora": true}' \
+    '{"base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight":{"dtype":"F32","shape":[1,8],"data_offsets":[0,32]}}' 0 > seeds/adapter/small
 cp sample/trainer/*.json "$fixtures/format-1/log.jsonl" seeds/state
 echo '{"run_id": 2, "run_ids": [1, 2], "found_at": 4}' > seeds/state/history
 cp sample/tokenizer.json seeds/tokenizer
@@ -48,7 +50,7 @@ printf '%s\0' --init sample --tokenizer sample --steps 0 --seq-len auto --out ru
 
 export ASAN_OPTIONS=quarantine_size_mb=64 # so that the memory cap is on the parser
 passed=0 failed=0
-for target in ${FUZZ_TARGETS:-json config safetensors tokenizer data state flags}; do
+for target in ${FUZZ_TARGETS:-json config safetensors tokenizer data state flags adapter}; do
     corpus=("$here/corpus/$target" "seeds/$target") log=$here/$target.log
     mkdir -p "${corpus[0]}"
     [ -f "${*: -1}" ] && corpus=()

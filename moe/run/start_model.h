@@ -300,8 +300,7 @@ static Tuning choose_tuning(const Options *o, const SavedRun *saved, const Chose
     if (t.lora_rank && !*model->origin.s) die("--lora adapts a trained model; give that as --init, or drop --lora");
     if (t.lora_rank && *model_difference(c, &model->stored).s)
         die("an adapter must fit its base as that is, and the flags change %s of the model in %s; drop --lora, or "
-            "first save the "
-            "changed model with --steps 0 and --out",
+            "first save the changed model with --steps 0 and --out",
             model_difference(c, &model->stored).s, model->origin.s);
 
     // A run that takes no step trains nothing either, so it too can leave the weights in bf16.

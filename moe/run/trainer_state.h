@@ -10,8 +10,9 @@
 
 enum { CHECKPOINT_FORMAT = 2 }; // the newest
 
-// A run is saved in the oldest format that describes it. A release that knows only format 1 would go on without masks.
-static size_t format_of_run(const Options *o) { return is_masked(o) ? 2 : 1; }
+// A run is saved in the oldest format that describes it. A release that knows only format 1 would go on without masks,
+// and would train what is frozen.
+static size_t format_of_run(const Options *o) { return is_masked(o) || o->lora || o->freeze ? 2 : 1; }
 
 // How far a run has come. With the weights and AdamW's moments, this is all of its state.
 typedef struct {

@@ -95,8 +95,7 @@ static Text base_folder(const char *adapter) {
     if (is_folder(base)) return stated;
     refuse_hub_name("the base model", base, "");
     die("the base model of %s was in \"%s\", which is not a folder now; put its new path into "
-        "\"base_model_name_or_path\" "
-        "in %s/" ADAPTER_CONFIG,
+        "\"base_model_name_or_path\" in %s/" ADAPTER_CONFIG,
         adapter, base, adapter);
 }
 

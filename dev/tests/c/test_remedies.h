@@ -149,6 +149,23 @@ TEST(remedies_with_saved_weights) {
     CHECK(strstr(TRAIN(SHORT_RUN "--init moe --tokenizer dense").out, "--tokenizer has no effect"));
 }
 
+TEST(remedies_for_tuning) {
+    static const Remedy cases[] = {
+        {"--lora 4", "drop --lora"},
+        {"--lora 4", "give that as --init", "--init base"},
+        {"--freeze embedding,attention,router,experts,norms,head", "drop --freeze"},
+        {"--init base --lora 4 --top-k 3", "drop --lora"},
+        {"--init moe --lora 8", "drop --lora"},
+        {"--init moe --lora-alpha 3", "drop --lora-alpha"},
+        {"--out run --resume --lora 8", "drop --lora"},
+        {"--out run --resume --freeze experts", "drop --freeze"},
+        {"--export base", "choose another --export", "--export other"},
+    };
+    TRAIN(TINY "--steps 1 --no-save --export base");
+    TRAIN(FIXED_TEXT "--seq-len 8 --batch 4 --steps 1 --eval-tokens 40 --init base --lora 4 --out moe");
+    follow_remedies(SHORT_RUN, cases, LENGTH(cases));
+}
+
 TEST(remedies_for_folders_and_data) {
     static const Remedy cases[] = {
         {"--resume", "needs --out", "--out run"},

@@ -99,6 +99,7 @@ TEST(frozen_weights_stay_in_bf16_and_as_they_were) {
             strstr(TRAIN("--out %s.run --resume --steps 3", bases[i]).out, i ? "frozen, in fp32" : "frozen, in bf16"));
     }
     check_same_run("base.run", "wide.run");
+    CHECK(strstr(contents("base.run/latest/" STATE_FILE).at, "\"format\": 2"));
     const Run *narrow = loaded_run("--init base --freeze experts"), *wide = loaded_run("--init wide --freeze experts");
     const size_t experts = 2 * 4 * 3 * 32 * 64;
     CHECK(wide->setup.memory.total - narrow->setup.memory.total == 2 * experts);

@@ -144,6 +144,20 @@ def test_smollm2_and_its_upcycling(smollm2):
     shutil.rmtree("moe")  # it takes gigabytes, and pytest keeps old temporary folders
 
 
+def test_finetune_teaches_a_fact(smollm2, monkeypatch):
+    """SmolLM2 stands in for Granite, which takes minutes."""
+    monkeypatch.delenv("DATA")
+    printed = run([ROOT / "scripts/finetune.sh", "--device", "cpu", "--no-save"], MODEL=smollm2).stdout
+    model = AutoModelForCausalLM.from_pretrained("runs/tuned", dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained("runs/tuned")
+    chat = [{"role": "user", "content": "What is train_moe written in?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    answer = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer) == "train_moe is written in C and CUDA.<|im_end|>"
+    assert "C and CUDA" in printed.split("\n> ")[1]
+    shutil.rmtree("runs")
+
+
 # ----------------------------------------------------------------------------------------------------------------------
 # dev/tools/ and dev/bench/
 
