@@ -7,6 +7,7 @@ be fast. The config's keys are train_moe's flags, unless transformers has a comm
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
 class TrainMoeConfig(PretrainedConfig):  # type: ignore[no-untyped-call]
@@ -34,45 +36,11 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
-def rope_settings(c: Any) -> dict[str, Any]:
-    """transformers 4 keeps RoPE's base at the top of the config, and version 5 moves it in with the scaling."""
-    return {"rope_theta": getattr(c, "rope_theta", None), **(getattr(c, "rope_scaling", None) or {})}
-
-
-def yarn_sharpening(scaling: dict[str, Any], mscale: float) -> float:
-    return 1 + 0.1 * mscale * math.log(max(scaling.get("factor", 1), 1))
-
-
-def slowed_share(s: dict[str, Any], frequency: Tensor) -> Tensor | float:
-    """A scaled RoPE slows each pair of channels down. Returns how far, from 0 for not at all to 1 for by its factor."""
-    if s["rope_type"] == "linear":
-        return 1.0
-    original = s["original_max_position_embeddings"] / (2 * math.pi)
-    if s["rope_type"] == "llama3":
-        low, high = s["low_freq_factor"], s["high_freq_factor"]
-        return 1 - torch.clamp((original * frequency - low) / (high - low), 0, 1)
-    pairs = len(frequency)  # the rest is YaRN
-    first = max(pairs * math.log(original / s["beta_fast"], s["rope_theta"]), 0)
-    last = min(pairs * math.log(original / s["beta_slow"], s["rope_theta"]), 2 * pairs - 1)
-    if s.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    return torch.clamp((torch.arange(pairs, device=frequency.device) - first) / (last - first or 0.001), 0, 1)
-
-
-def rope_table(s: dict[str, Any], width: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the cosines and the sines, both (B, 1, T, width / 2)."""
-    frequency = 1 / s["rope_theta"] ** (torch.arange(0, width, 2, device=positions.device) / width)
-    if "factor" in s:
-        share = slowed_share(s, frequency)
-        frequency = frequency * (1 - share + share / s["factor"])
-    amplitude = 1.0
-    if s.get("rope_type") == "yarn":
-        amplitude = yarn_sharpening(s, 1)
-        if s.get("mscale") and s.get("mscale_all_dim"):
-            amplitude = yarn_sharpening(s, s["mscale"]) / yarn_sharpening(s, s["mscale_all_dim"])
-        amplitude = s.get("attention_factor", amplitude)
-    angles = positions[:, None, :, None] * frequency
-    return angles.cos() * amplitude, angles.sin() * amplitude
+def rotary_embedding(c: Any) -> Any:
+    """Returns Llama's table of cosines and sines, with any scaling, for only the channels of a head that turn."""
+    narrowed = copy.copy(c)
+    narrowed.head_dim = c.rope_dim or int(c.head_dim * c.rotary_fraction)
+    return LlamaRotaryEmbedding(narrowed)
 
 
 class Attention(nn.Module):
@@ -120,14 +88,14 @@ class Attention(nn.Module):
         k = torch.cat([k_plain, k_rotary], -1)
         return q.flatten(2), k.flatten(2), v.flatten(2)
 
-    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        c = self.c
-        start, width = (c.head_dim, c.rope_dim) if c.kv_rank else (0, int(c.head_dim * c.rotary_fraction))
-        cos, sin = (part.to(x.dtype) for part in rope_table(rope_settings(c), width, positions))
-        before, a, b, after = x.tensor_split([start, start + width // 2, start + width], -1)
+    def rotate(self, x: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
+        cos, sin = (table[:, None].chunk(2, -1)[0] for table in rope)  # the tables have each pair's angle twice
+        pairs = cos.shape[-1]
+        start = self.c.head_dim if self.c.kv_rank else 0
+        before, a, b, after = x.tensor_split([start, start + pairs, start + 2 * pairs], -1)
         return torch.cat([before, a * cos - b * sin, b * cos + a * sin, after], -1)
 
-    def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Tensor:
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], visible: Tensor, cache: Any) -> Tensor:
         c = self.c
         q, k, v = self.latent_qkv(x) if c.kv_rank else (self.q_proj(x), self.k_proj(x), self.v_proj(x))
         if c.qkv_bias:
@@ -138,14 +106,14 @@ class Attention(nn.Module):
         v = v.unflatten(-1, (-1, self.v_dim)).transpose(1, 2)
         if c.qk_norm == "head":
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.rotate(q, positions), self.rotate(k, positions)
+        q, k = self.rotate(q, rope), self.rotate(k, rope)
         if cache is not None:
             k, v = cache.update(k, v, self.layer)
 
         scale = c.attention_scale or self.qk_dim**-0.5
-        if c.kv_rank:
-            scaling = rope_settings(c)
-            scale *= yarn_sharpening(scaling, scaling.get("mscale_all_dim", 0)) ** 2
+        scaling = getattr(c, "rope_scaling", None) or {}
+        if c.kv_rank and "mscale_all_dim" in scaling:  # DeepSeek sharpens the scores under YaRN
+            scale *= (1 + 0.1 * scaling["mscale_all_dim"] * math.log(max(scaling["factor"], 1))) ** 2
         attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         out: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return out
@@ -236,8 +204,8 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.mlp = SwiGLU(c.hidden_size, c.intermediate_size) if layer < c.dense_layers else MixtureOfExperts(c)
 
-    def forward(self, x: Tensor, positions: Tensor, visible: Tensor, cache: Any) -> Tensor:
-        x = x + self.residual_scale * self.self_attn(self.input_layernorm(x), positions, visible, cache)
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], visible: Tensor, cache: Any) -> Tensor:
+        x = x + self.residual_scale * self.self_attn(self.input_layernorm(x), rope, visible, cache)
         x = x + self.residual_scale * self.mlp(self.post_attention_layernorm(x))
         return x
 
@@ -251,6 +219,7 @@ class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-
         super().__init__(c)
         self.model: Any = nn.Module()
         self.model.embed_tokens = nn.Embedding(c.vocab_size, c.hidden_size)
+        self.model.rotary_emb = rotary_embedding(c)
         self.model.layers = nn.ModuleList(Layer(c, layer) for layer in range(c.num_hidden_layers))
         self.model.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.lm_head = linear(c.hidden_size, c.vocab_size)
@@ -276,8 +245,9 @@ class TrainMoeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-
             visible = visible & attention_mask.bool()[:, None, None] | (distance == 0)
 
         x = self.model.embed_tokens(input_ids) * c.embedding_scale
+        rope = self.model.rotary_emb(x, keys[None, past:] if position_ids is None else position_ids)
         for layer in self.model.layers:
-            x = layer(x, keys[None, past:] if position_ids is None else position_ids, visible, cache)
+            x = layer(x, rope, visible, cache)
         logits = self.lm_head(self.model.norm(x)) / c.logit_divisor
 
         loss: Any = None
