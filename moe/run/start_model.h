@@ -50,6 +50,15 @@ static Config config_of_flags(const Options *o, size_t vocab) {
     return completed(c, o, vocab);
 }
 
+// Latent attention comes with a family that has it, and goes with one that has not. A typed --kv-rank still wins.
+static Config with_attention_of_family(Config c, const Config *base, const Options *o) {
+    const bool is_latent = families[c.family].latent_attention;
+    if (is_latent == families[base->family].latent_attention || is_latent == (base->kv_rank > 0)) return c;
+    if (!was_typed(o, &o->model.kv_rank)) c.kv_rank = AUTO;
+    if (is_latent && c.kv_rank && !was_typed(o, &o->model.kv_heads)) c.kv_heads = AUTO;
+    return c;
+}
+
 // Returns the model of --config, changed by any model flags that were typed. `family` is as in a ConfigFile.
 static Config config_of_file(const Options *o, size_t vocab, const char *family) {
     refuse_hub_name("--config", o->config, " --include config.json");
@@ -75,6 +84,7 @@ static Config config_of_file(const Options *o, size_t vocab, const char *family)
     c = with_typed_flags(c, o, is_model_flag);
     if (c.family != base.family) {
         c = with_family_defaults(c, o);
+        c = with_attention_of_family(c, &base, o);
     } else if (!base.experts) {
         const Config attention = c;
         c = with_family_defaults(c, o);
@@ -131,6 +141,7 @@ static void check_flags_repeat(const Options *o, const Config *saved, const char
 static void check_config_repeats(const Options *o, const Config *saved, const char *folder, bool resumed) {
     Config asked = config_of_file(o, saved->vocab, families[saved->family].name);
     if (drops_renormalizing(o, &asked)) asked.renormalize = saved->renormalize;
+    asked.selection_bias |= saved->selection_bias; // an earlier --bias-rate may have added it
     const Text difference = model_difference(&asked, saved);
     if (*difference.s)
         die("--config %s differs in %s from the model in %s; drop --config, or %s", o->config, difference.s, folder,

@@ -61,6 +61,8 @@ static void warn_of_unused_flags(const Run *run) {
         (trains && !has_examples(run->data.loader.stream)) || (has_data && !has_examples(run->data.validation));
     const bool draws_weights = !has_weights || is_upcycled(&run->model);
     const bool uses_seed = draws_weights || (trains && !o->no_shuffle) || (samples && o->temperature > 0);
+    const Config *before_flags = has_weights ? &run->model.stored : &families[c->family].defaults;
+    const bool adds_bias = o->bias_rate > 0 && c->selection_bias && !before_flags->selection_bias;
     const Text beyond_hold_out = text("beyond the %zu tokens that were held out when the run began; for more, give "
                                       "--val-data",
                                       held_out_predictions(run, o));
@@ -71,6 +73,7 @@ static void warn_of_unused_flags(const Run *run) {
         // flags                           when                                           how
         {"init",                           run->saved.has_checkpoint && !o->lora,          "on a run that goes on from its checkpoint"},
 
+        {"bias-rate",                      adds_bias && !trains,                          "with --steps 0, except that the model gets a selection bias"},
         {"lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|"
          "no-shuffle|recompute|attention|save-every|keep|profile|freeze",
                                            !trains,                                       "with --steps 0"},
@@ -86,8 +89,9 @@ static void warn_of_unused_flags(const Run *run) {
         {"dense-dim",                      !c->dense_layers,                              "on a model without dense layers"},
         {"shared-gate",                    !c->shared_experts,                            "on a model without shared experts"},
         {"expert-groups|top-groups",       c->top_groups == c->expert_groups && run->typed.model.expert_groups > 1,
-                                                                                          "when a token may choose from all groups"},
+                                                                                          "when a token may choose from all groups, except on the saved config and type"},
         {"lora-alpha",                     !o->lora,                                      "without --lora"},
+        {"bias-rate",                      c->tuning.frozen[ROUTER_PART] && adds_bias,    "while the router is frozen, except that the model gets a selection bias"},
         {"bias-rate",                      c->tuning.frozen[ROUTER_PART],                 "while the router is frozen"},
         {"q-rank|rope-dim|v-dim",          !c->kv_rank,                                   "without --kv-rank"},
         {"rotary-fraction",                c->kv_rank > 0,                                "under latent attention, which has --rope-dim"},

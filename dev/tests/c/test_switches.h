@@ -92,6 +92,41 @@ TEST(switches_survive_a_resume) {
     }
 }
 
+TEST(a_run_from_a_config_may_stop_its_selection_bias) {
+    TRAIN(TINY "--out plain");
+    TRAIN(TINY "--config plain/latest --resume --out run --bias-rate 0.1");
+    CHECK(strstr(TRAIN(TINY "--config plain/latest --resume --out run --bias-rate 0 --steps 4").out, "0.1 to 0"));
+}
+
+TEST(latent_attention_comes_and_goes_with_the_family_of_a_config) {
+    TRAIN(TINY "--family mixtral --experts 0 --out dense");
+    TRAIN(TINY "--family deepseek_v2 --kv-rank 6 --shared-experts 0 --dense-layers 0 --out latent");
+    static const struct {
+        const char *flags, *type;
+        size_t kv_rank, kv_heads;
+    } cases[] = {{"dense/latest --family deepseek_v3", "deepseek_v3", 8, 2},
+                 {"dense/latest --family deepseek_v3 --kv-rank 4", "deepseek_v3", 4, 2},
+                 {"dense/latest --family deepseek_v3 --kv-heads 1", "train_moe", 8, 1},
+                 {"dense/latest --family deepseek_v3 --kv-rank 0", "train_moe", 0, 1},
+                 {"latent/latest --family deepseek_v3", "deepseek_v3", 6, 2},
+                 {"latent/latest --family mixtral", "mixtral", 0, 2}};
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        const Config c = bare_run(text("--config %s --experts 4", cases[i].flags).s)->options.model;
+        if (c.kv_rank != cases[i].kv_rank || c.kv_heads != cases[i].kv_heads) fail("%s", cases[i].flags);
+        CHECK(equal(saved_type(&c)->name, cases[i].type));
+    }
+}
+
+TEST(a_switch_that_changes_only_what_is_saved_says_so) {
+    static const char *const cases[][2] = {
+        {"--bias-rate 0.1 --steps 0", "with --steps 0, except that the model gets a selection bias"},
+        {"--bias-rate 0.1 --freeze router", "is frozen, except that the model gets a selection bias"},
+        {"--bias-rate 0.1 --steps 0 --family glm4_moe", "--bias-rate has no effect with --steps 0\n"},
+        {"--expert-groups 2 --top-groups 2", "all groups, except on the saved config and type"}};
+    for (size_t i = 0; i < LENGTH(cases); i++)
+        if (!strstr(TRAIN(TINY "%s --out run%zu", cases[i][0], i).out, cases[i][1])) fail("no \"%s\"", cases[i][1]);
+}
+
 TEST(top_1_from_scratch_is_not_renormalised) {
     CHECK(strstr(TRAIN(TINY "--top-k 1 --out run").out, "note        with --top-k 1 the gate is not renormalised"));
     CHECK(strstr(contents("run/latest/config.json").at, "\"norm_topk_prob\": false"));
