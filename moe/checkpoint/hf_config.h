@@ -126,7 +126,7 @@ static bool read_unusual_key(Config *c, ConfigFile f, const char *key) {
     } else if (equal(key, "attention_multiplier")) {
         const double scale = config_number(f, key, c->attention_scale);
         if (scale == 0) refuse_key(f, key, "attention that ignores its keys");
-        c->attention_scale = scale;
+        c->attention_scale = is_null(f, key) ? 0 : scale; // PyTorch takes None for the usual scale
     } else {
         return false;
     }

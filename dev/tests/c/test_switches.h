@@ -168,6 +168,13 @@ TEST(flags_that_change_no_tensor_may_differ_from_the_model) {
     CHECK(dot(bias, bias, 5) > 0);
 }
 
+TEST(a_null_attention_multiplier_is_the_usual_scale) {
+    copy_fixture("granitemoe");
+    set_key("\"attention_multiplier\": null");
+    const Config c = bare_run("--init m --steps 0")->options.model;
+    check_near("the scale", score_scale(&c), 1 / sqrtf((float)c.head_dim), 0);
+}
+
 TEST(qwen2_moe_is_told_from_deepseek_moe) {
     TRAIN(TINY "--family qwen2_moe --out qwen");
     TRAIN(TINY "--family deepseek_moe --out deepseek");
