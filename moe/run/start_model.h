@@ -193,11 +193,19 @@ static void note_changes(FILE *notes, const Config *c, const Config *stored) {
         say(notes, "warning     without --renormalize, the upcycled model does not start as the dense one");
 }
 
+// The usual remedies for a wrong --top-k change --experts, which saved weights do not allow.
+static void check_top_k_fits(const Config *c, const Config *stored, const char *folder) {
+    if (!stored->experts || (c->top_k >= 1 && c->top_k <= stored->experts)) return;
+    die("--top-k must be from 1 to %zu, the number of experts in the model in %s; drop --top-k", stored->experts,
+        folder);
+}
+
 static Config saved_config(const Options *o, Config stored, const char *folder, bool resumed) {
     check_ranges(&stored);
     refuse_saved_problem(shape_problem(&stored), folder, "use another model");
     const bool upcycles = !resumed && !stored.experts && o->model.experts && was_typed(o, &o->model.experts);
     Config c = resumed ? stored : upcycles ? upcycled(o, stored, folder) : with_typed_flags(stored, o, keeps_tensors);
+    check_top_k_fits(&c, &stored, folder);
     c = completed(c, o, c.vocab);
     if (resumed) refuse_saved_problem(top_1_problem(o, &c), folder, "train it with --init and --renormalize=false");
     if (o->config) check_config_repeats(o, &c, folder, resumed);

@@ -27,7 +27,7 @@ static void check_whole_copies(const Config *c, size_t G) {
     if (c->experts % G)
         die("%s, which does not divide --experts %zu; use --experts %zu", copy.s, c->experts, round_up(c->experts, G));
     if (c->top_k % G) die("%s, which does not divide --top-k %zu; use --top-k %zu", copy.s, c->top_k, G);
-    if (c->experts / G % c->expert_groups)
+    if (G > 1 && c->experts / G % c->expert_groups)
         die("%s, and --expert-groups %zu would split one; use --expert-groups %zu", copy.s, c->expert_groups,
             gcd(c->experts / G, c->expert_groups));
 }

@@ -108,6 +108,8 @@ TEST(remedies_with_saved_weights) {
         {"--init moe --tokenizer larger", "for fresh weights drop --init"},
         {"--init moe --qk-norm none", "drop --qk-norm"},
         {"--init moe --top-k 1", "use --renormalize=false"},
+        {"--init moe --top-k 9", "drop --top-k"},
+        {"--init moe --top-k 0", "drop --top-k"},
         {"--init moe --ep 3", "use --ep 1"},
         {"--init top_1", "use --renormalize=false"},
         {"--init bare --tokenizer larger", "drop --init and use --tokenizer larger/tokenizer.json"},
@@ -121,6 +123,7 @@ TEST(remedies_with_saved_weights) {
         {"--init dense --experts 6 --expert-dim 4", "use --experts 8"},
         {"--init dense --experts 8 --expert-dim 4 --top-k 2", "use --top-k 4"},
         {"--init dense --experts 8 --expert-dim 4 --expert-groups 4", "use --expert-groups 2"},
+        {"--init dense --experts 4 --expert-groups 8", "does not divide --experts 4; use --expert-groups 4"},
         {"--init dense --experts 4 --shared-experts 1", "use --shared-experts 0"},
         {"--init dense --experts 4 --family olmoe", "drop --family"},
         // Resuming
