@@ -152,21 +152,55 @@ typedef struct {
     double alpha;
 } AdapterConfig;
 
+// PiSSA, OLoRA and their kin take the adapter's first values out of the base's weights, and PEFT does that again
+// whenever it loads such an adapter. The ways listed here leave the base alone.
+static bool changes_its_base(const Json *config) {
+    const Json *init = json_get(config, "init_lora_weights");
+    return init && init->type == JSON_STRING && choice_index("gaussian|eva|orthogonal", init->string) < 0;
+}
+
+// Without an adapter on down_proj, the one on gate_up_proj takes its name in the file.
+static bool adapts_only_gate_up(const Json *config) {
+    bool gate_up = false, down = false;
+    for (const Json *j = json_first(json_get(config, "target_parameters")); j; j = j->next) {
+        gate_up |= ends_with(json_text(j), "gate_up_proj");
+        down |= ends_with(json_text(j), "down_proj");
+    }
+    return gate_up && !down;
+}
+
+// Returns a key that asks for an adapter which we do not compute, or NULL.
+static const char *key_beyond_plain_lora(const Json *config) {
+    static const char *const other_kinds[] = {"use_dora",
+                                              "rank_pattern",
+                                              "alpha_pattern",
+                                              "modules_to_save",
+                                              "lora_bias",
+                                              "fan_in_fan_out",
+                                              "layer_replication",
+                                              "trainable_token_indices",
+                                              "alora_invocation_tokens",
+                                              "use_qalora",
+                                              "use_bdlora",
+                                              "arrow_config",
+                                              "kasa_config"};
+    for (size_t i = 0; i < LENGTH(other_kinds); i++) {
+        const Json *value = json_get(config, other_kinds[i]);
+        if (value && (value->first || value->number)) return other_kinds[i];
+    }
+    if (changes_its_base(config)) return "init_lora_weights";
+    return adapts_only_gate_up(config) ? "target_parameters" : NULL;
+}
+
 static AdapterConfig read_adapter_config(const char *folder) {
-    static const char *const other_kinds[] = {
-        "use_dora",       "rank_pattern",      "alpha_pattern",           "modules_to_save",        "lora_bias",
-        "fan_in_fan_out", "layer_replication", "trainable_token_indices", "alora_invocation_tokens"};
     const Text path = text("%s/" ADAPTER_CONFIG, folder);
     Json *json = json_read(path.s);
     const ConfigFile f = {.json = json, .path = path.s};
     if (!equal(json_text(json_get(json, "peft_type")), "LORA")) refuse_key(f, "peft_type", "another method than LoRA");
-    for (size_t i = 0; i < LENGTH(other_kinds); i++) {
-        const Json *value = json_get(json, other_kinds[i]);
-        if (value && (value->first || value->number))
-            die("%s: \"%s\" asks for more than plain LoRA; merge the adapter with PEFT's merge_and_unload, and give "
-                "that model",
-                path.s, other_kinds[i]);
-    }
+    if (key_beyond_plain_lora(json))
+        die("%s: \"%s\" asks for a kind of LoRA that train_moe does not compute; merge the adapter with PEFT's "
+            "merge_and_unload, and give that model",
+            path.s, key_beyond_plain_lora(json));
     AdapterConfig adapter = {.base = text("%.4000s", json_text(json_get(json, "base_model_name_or_path"))),
                              .rank = config_size(f, "r", REQUIRED),
                              .alpha = config_number(f, "lora_alpha", 8)};

@@ -111,14 +111,25 @@ def test_adapters_over_ranks(flags):
 
 def test_an_adapter_of_the_usual_kind_loads():
     base = ROOT / "dev/fixtures/qwen3_moe"
-    model = random_adapter(
-        base, peft.LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj"], use_rslora=True)
-    )
+    usual = {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "init_lora_weights": "gaussian"}
+    model = random_adapter(base, peft.LoraConfig(r=4, lora_alpha=6, **usual))
     run(f"{TRAINER} {ONE_STEP} --init theirs --out ours")
     assert log_records("ours", "loss")[0]["loss"] == pytest.approx(loss_of(model).item(), rel=1e-5)
 
-    random_adapter(base, peft.LoraConfig(r=4, target_modules=["q_proj"], use_dora=True))
-    assert "use_dora" in run(f"{TRAINER} {ONE_STEP} --init theirs", status=1).stderr
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("use_dora", True),
+        ("init_lora_weights", "pissa"),
+        ("init_lora_weights", "olora"),
+        ("target_parameters", ["mlp.experts.gate_up_proj"]),
+    ],
+)
+def test_adapters_of_other_kinds_are_refused(key, value):
+    random_adapter(ROOT / "dev/fixtures/qwen3_moe", peft.LoraConfig(r=4, target_modules=["q_proj"], **{key: value}))
+    error = run(f"{TRAINER} {ONE_STEP} --init theirs", status=1).stderr
+    assert f'"{key}"' in error and "merge_and_unload" in error
 
 
 def test_bench_races_peft_and_generate():
