@@ -8,6 +8,15 @@ static bool is_taken(const char *folder) {
     return names.count || (exists(folder) && !is_folder(folder));
 }
 
+// Returns the name that the finished folder will be given. A link is followed, since no folder can be renamed onto one.
+static Text export_target(const Options *o) {
+    char *resolved = realpath(o->export_to, NULL);
+    Text target = text("%s", resolved ? resolved : o->export_to);
+    free(resolved);
+    while (strlen(target.s) > 1 && ends_with(target.s, "/")) target.s[strlen(target.s) - 1] = 0;
+    return target;
+}
+
 // A run that was resumed may have exported before, and then sets that aside. A new run refuses to.
 static void check_can_export(const Options *o, const SavedRun *saved) {
     if (!o->export_to || world.rank > 0 || o->dry_run) return;
@@ -16,7 +25,7 @@ static void check_can_export(const Options *o, const SavedRun *saved) {
     const char *earlier = saved->settings ? saved->last_given.export_to : saved->options.export_to;
     if (is_taken(o->export_to) && !(earlier && same_place(earlier, o->export_to)))
         die("--export %s is there already; remove it, or choose another --export", o->export_to);
-    Text above = folder_of(absolute_path(o->export_to).s);
+    Text above = folder_of(absolute_path(export_target(o).s).s);
     while (!exists(above.s)) above = folder_of(above.s);
     if (!is_folder(above.s) || access(above.s, W_OK))
         die("--export %s: cannot write in %s; choose another --export", o->export_to, above.s);
@@ -64,8 +73,7 @@ static void merge_adapter(Device d, const Tensor *t, float *values) {
 static void export_model(Run *run) {
     const Options *o = &run->options;
     if (!o->export_to || run->progress.step < o->steps) return;
-    Text target = text("%s", o->export_to);
-    while (strlen(target.s) > 1 && ends_with(target.s, "/")) target.s[strlen(target.s) - 1] = 0;
+    const Text target = export_target(o);
     const Text folder = text("%s.partial", target.s);
     if (world.rank == 0 && exists(folder.s)) set_aside(folder.s, "old");
     if (world.rank == 0) make_folders(folder.s);
@@ -84,5 +92,5 @@ static void export_model(Run *run) {
     if (is_taken(target.s)) set_aside(target.s, "old");
     check_write(rename(folder.s, target.s) == 0, target.s);
     sync_folder(folder_of(target.s).s);
-    say(stdout, "exported    %s", target.s);
+    say(stdout, "exported    %s", o->export_to);
 }

@@ -145,6 +145,12 @@ TEST(tuning_refuses_what_would_lose_or_mix_up_work) {
     REFUSED("is not the base model", "--init run --steps 0");
 }
 
+TEST(export_follows_a_link_to_an_empty_folder) {
+    succeed("mkdir elsewhere; ln -s elsewhere tuned");
+    TRAIN(TINY "--no-save --export tuned/");
+    CHECK(exists("elsewhere/" WEIGHTS_FILE) && exists("tuned/" WEIGHTS_FILE));
+}
+
 TEST(cached_logits_equal_uncached_ones) {
     for (size_t i = 0; i <= NUM_VARIANTS; i++) {
         if (i == NUM_VARIANTS) save_model(small_run(variant_flags(MIXED_LATENT_VARIANT)), "base");
