@@ -19,6 +19,7 @@ import importlib
 import io
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -333,7 +334,13 @@ Record = dict[str, Any]
 
 IGNORED_LABEL = -100
 PLACEHOLDER = "\U0010fffd"  # a private character, which no template writes
-ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}  # ShareGPT's
+ROLES = {  # transformers' roles, with the names that ShareGPT's many versions and Gemini have for them
+    "system": ["system"],
+    "user": ["user", "human"],
+    "assistant": ["assistant", "gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"],
+    "tool": ["tool", "observation"],
+}
+ROLE_OF_NAME = {name: role for role, names in ROLES.items() for name in names}
 
 
 def as_message(turn: Any) -> Record:
@@ -343,10 +350,25 @@ def as_message(turn: Any) -> Record:
     content = message.get("content", message.get("value", ""))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(part["text"] for part in content)
-    has_content = isinstance(turn, dict) and any(key in turn for key in ("content", "value", "tool_calls"))
+    has_content = "content" in message or "value" in message or message.get("tool_calls")
     if not isinstance(role, str) or not isinstance(content, str) or not has_content:
         raise ValueError('each message needs a "role" and a "content" of text, or a "from" and a "value"')
-    return {**message, "role": ROLES.get(role, role), "content": content}
+    return {**message, "role": ROLE_OF_NAME.get(role.strip().lower(), role), "content": content}
+
+
+def alpaca_turns(record: Record) -> list[Record]:
+    """The "history" of earlier questions and answers is LLaMA-Factory's addition to the form."""
+    given = record.get("input")
+    if given is None or (isinstance(given, float) and math.isnan(given)):  # pandas has NaN for an empty cell
+        given = ""
+    if not isinstance(given, str):
+        raise ValueError('its "input" must be text, in quotes')
+    history = record.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise ValueError('its "history" must be a list of [question, answer] pairs')
+    last = [record["instruction"] + (f"\n\n{given}" if given else ""), record["output"]]
+    texts = itertools.chain(*history, last)
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)]
 
 
 def chat_of(record: Record) -> tuple[list[Record], int] | None:
@@ -364,8 +386,7 @@ def chat_of(record: Record) -> tuple[list[Record], int] | None:
         turns = record["prompt"] + record["completion"]
         prompt_turns = len(record["prompt"])
     elif has(str, "instruction", "output"):
-        question = record["instruction"] + (f"\n\n{record['input']}" if record.get("input") else "")
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": record["output"]}]
+        turns = alpaca_turns(record)
     else:
         return None
     messages = [as_message(turn) for turn in turns]
@@ -427,10 +448,17 @@ class ChatEncoder:
 
     def find_answer(self, text: str, messages: list[Record], index: int, options: Record) -> tuple[int, int] | None:
         """Returns the answer's range in `text`, with any reasoning and tool calls; None if the template drops it."""
-        stand_in = {"role": "assistant", "content": PLACEHOLDER}
-        other = self.render([*messages[:index], stand_in, *messages[index + 1 :]], options)
+
+        def render_with(content: str) -> str:
+            stand_in = {"role": "assistant", "content": content}
+            return self.render([*messages[:index], stand_in, *messages[index + 1 :]], options)
+
+        other = render_with(PLACEHOLDER)
         if other == text:
             return None
+        if messages[index].get("tool_calls") and render_with(messages[index]["content"]) == text:
+            # The model would learn to end its turn where it should call a tool.
+            raise ValueError('the chat template does not write "tool_calls", so they must be part of the "content"')
         start = shared_start(text, other)
         return start, len(text) - shared_start(text[start:][::-1], other[start:][::-1])
 

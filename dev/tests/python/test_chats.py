@@ -172,6 +172,12 @@ def test_tool_calls_count_and_their_results_do_not():
     assert counted_texts(tokenizer, example["labels"]) == ['[{"name": "f"}]<end>', "a<end>"]
 
 
+def test_tool_calls_that_the_template_drops_are_refused():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    with pytest.raises(ValueError, match='does not write "tool_calls"'):
+        moe_data.ChatEncoder(own_tokenizer(PLAIN), "2025-01-31").encode({}, *moe_data.chat_of({"messages": [call]}))
+
+
 def test_the_date_does_not_change_a_resumed_run():
     """These two time zones are 26 hours apart, so they never have the same date."""
     own_tokenizer("{{ strftime_now('%d %B %Y') }}" + PLAIN).save_pretrained("tokenizer")
@@ -212,6 +218,32 @@ def test_every_form_in_every_kind_of_file():
     assert [counted_texts(tokenizer, labels) for _, labels in [*same, answered]] == [["3</s>"]] * 6
     assert tokenizer.decode(completion[0]) == "<s>one two</s>"
     assert counted_texts(tokenizer, completion[1]) == [" two</s>"]
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"messages": [{"role": "User", "content": "q"}, {"role": "Assistant ", "content": "a"}]}, chat("q", "a")),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "chatgpt", "value": "a"}]}, chat("q", "a")),
+        ({"instruction": "q", "input": float("nan"), "output": "a"}, chat("q", "a")),
+        ({"instruction": "q", "input": None, "output": "a", "history": [["b", "c"]]}, chat("b", "c", "q", "a")),
+    ],
+)
+def test_other_spellings_of_a_chat(record, messages):
+    assert [{key: m[key] for key in ("role", "content")} for m in moe_data.chat_of(record)[0]] == messages
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({"messages": chat("q", None)}, '"content"'),
+        ({"instruction": "q", "input": 0, "output": "a"}, '"input"'),
+        ({"instruction": "q", "output": "a", "history": ["bc"]}, '"history"'),
+    ],
+)
+def test_unclear_chats_are_refused(record, named):
+    with pytest.raises(ValueError, match=named):
+        moe_data.chat_of(record)
 
 
 def test_foreign_tokenizer_and_a_bad_record():
