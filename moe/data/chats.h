@@ -29,6 +29,9 @@ static inline void adopt_chat_format(Tokenizer *t, FewIds turn_ends) {
         const Text chatml = chatml_template(t);
         replace_file(t, CHAT_TEMPLATE, (Bytes){.at = copy_string(chatml.s), .size = strlen(chatml.s)});
     }
+    // An adapter has no config.json, so this is the only file in which it can name those tokens.
+    if (!t->files[GENERATION_CONFIG].at)
+        replace_file(t, GENERATION_CONFIG, (Bytes){.at = copy_string("{}"), .size = 2});
     merge_ids(&t->eos, turn_ends);
     adopt_model_ids(t, NULL);
 }

@@ -294,6 +294,18 @@ def test_a_tuned_model_answers_and_stops():
     assert tokenizer.decode(model.generate(torch.tensor([asked]), max_new_tokens=20)[0, len(asked) :]) == "odd<end>"
 
 
+def test_an_adapter_that_is_merged_later_still_stops():
+    """The base has no generation_config.json, and does not stop at <end>."""
+    tokenizer = own_tokenizer(PLAIN)
+    tokenizer.save_pretrained("tokenizer")
+    train("--tokenizer tokenizer --steps 0 --seq-len 64 --export base")
+    write_lines("a.jsonl", [{"messages": chat("one", "two")}] * 2)
+    train("--init base --data a.jsonl --lora 2 --steps 1 --out run")
+    train("--init run --steps 0 --export merged")
+    stops = transformers.AutoModelForCausalLM.from_pretrained("merged").generation_config.eos_token_id
+    assert sorted(np.atleast_1d(stops)) == tokenizer.convert_tokens_to_ids(["</s>", "<end>"])
+
+
 def raw_gradients(out):
     """With --beta1 0 and --clip 0, Adam's first moment is the raw gradient. It is laid out as a model's weights are."""
     Path(out, "gradients").mkdir()
