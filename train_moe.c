@@ -1225,7 +1225,7 @@ static void attention_half_forward(Model *m, Layer *l, Batch batch) {
     Attention attention = attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c);
     if (is_sampling && N) attention_with_cache(attention, l->kv_cache, batch.past);
     else attention_forward(attention);
-    lap_with("attention", N * attention_forward_flops(c, T));
+    lap_with("attention", attention_forward_flops(c, attention_lengths(batch_work(batch))));
     linear_forward(l->middle, l->x, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections");
 }
@@ -1237,7 +1237,7 @@ static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     lap("projections backward");
     attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c),
                        attention_gradients(m->s.dqkv, m->s.delta, m->s.dkv, m->s.dattended, c));
-    lap_with("attention backward", 2 * N * attention_forward_flops(c, T));
+    lap_with("attention backward", 2 * attention_forward_flops(c, attention_lengths(batch_work(batch))));
     multiply(v_in(m->s.dqkv, c).at, c->residual_scale, N, v_width(c), W);
     rope_backward(m->s.dqkv, l->w.qk_norm.grad, m->s.chunk_dw, l->qkv, l->w.qk_norm.data, m->rope_table,
                   batch.positions, N, T, c);

@@ -1828,7 +1828,7 @@ static LazySum attention_half_forward(Model *m, Layer *l, LazySum in, Batch batc
     const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c, batch.positions);
     if (m->sampling && N) attention_with_cache(a, l->kv_cache, batch.past);
     else attention_forward(m->attention, a, B, m->training);
-    lap("attention", N * attention_forward_flops(c, T));
+    lap("attention", attention_forward_flops(c, attention_lengths(m->work)));
     linear_forward(m->s.branch, l->attended, l->w.attn_out, l->lora.attn_out, N, C, attended_width(c),
                    (float)c->residual_scale);
     lap("projections");
@@ -1843,7 +1843,7 @@ static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     lap("projections backward");
     const Attention a = attention_of(l->attended, l->lse, l->rotated, l->qkv, T, c, batch.positions);
     attention_backward(m->attention, with_gradients(a, m->s.dqkv, m->s.delta, m->s.dattended, c), B);
-    lap("attention backward", 2 * N * attention_forward_flops(c, T));
+    lap("attention backward", 2 * attention_forward_flops(c, attention_lengths(m->work)));
     rope_backward(m->s.dqkv, l->dw.qk_norm, m->accumulating, m->s.chunk_dw, m->s.whole_terms, l->qkv, l->fp32.qk_norm,
                   m->rope_table, batch.positions, N, T, c);
     lap("qk-norm, rope backward");

@@ -58,6 +58,12 @@ CUDA_FAULTS = {
     ),
     # The weights' gradients are added to the previous step's ("kept"), or overwrite earlier micro-batches' ("lost").
     "kept and lost": Edit("train_moe.cu", ".add = dw.add", '.add = fault("kept") || (dw.add && !fault("lost"))'),
+    # Attention looks into earlier documents.
+    "documents": Edit(
+        "train_moe.cu", ".scale = score_scale(c),\n            .positions =", '{} fault("documents") ? nullptr :'
+    ),
+    # The gradient of a linear layer's input leaves out the adapter's part.
+    "adapter": Edit("moe/cuda/lora.cuh", "matmul(A_B, dx, true, lora.u,", 'if (!fault("adapter")) {}'),
     # Someone has changed attention's backward pass in train_moe.cu alone.
     "edit": Edit(
         "train_moe.cu", "attention_backward(m->attention,", 'if (fault("edit")) zero(m->s.dattended, 512); {}'

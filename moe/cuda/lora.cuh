@@ -101,6 +101,9 @@ template <class Next> struct ScaleAndAdd {
     }
 };
 
+// This is the tile Small, for two blocks on an SM. With three, ScaleAndAdd around SwiGLU's derivative spills registers.
+using SmallWithMoreRegisters = Shape<Small::M, Small::N, Small::K, Small::WARP_M, Small::STAGES, 2>;
+
 // Runs an adapter's products over the same groups of rows as a frozen matrix's. One size of each is only the rank, so
 // they take the mma kernel's smallest tile, even beside wgmma. Here `add` serves all three forms.
 struct ThinProducts {
@@ -123,7 +126,7 @@ struct ThinProducts {
             g.m = (int)padded_rows(g.m, g.groups, row_alignment(tilings[tiling].gemm));
             const ScaleAndAdd<Epilogue> both = {
                 .next = epilogue, .c = (bf16 *)g.c, .n = g.n, .scale = scale, .add = g.add};
-            launch_tiles<FORM, Small>(g, both);
+            launch_tiles<FORM, SmallWithMoreRegisters>(g, both);
         }
     }
 };

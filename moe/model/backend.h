@@ -43,11 +43,14 @@ static inline Work batch_work(Batch batch) {
     return work;
 }
 
+// Returns the sum over the tokens of the length of each one's document, to which attention's FLOPs are proportional.
+static inline size_t attention_lengths(Work work) { return 2 * work.earlier_keys + work.tokens; }
+
 // On whole sequences of T tokens, this is flops_per_token for each.
 static inline double training_flops(const Config *c, Work work) {
-    const double keys = 2 * (double)work.earlier_keys + (double)work.tokens;
     return (double)work.tokens * (double)(weight_flops(c) - head_flops(c)) +
-           (double)work.targets * (double)head_flops(c) + keys * (double)attention_flops(c, 1);
+           (double)work.targets * (double)head_flops(c) +
+           (double)attention_lengths(work) * (double)attention_flops(c, 1);
 }
 
 // Sums over tokens, so that micro-batches add up. The router's losses are means over the MoE layers.

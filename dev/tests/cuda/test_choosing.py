@@ -94,6 +94,12 @@ def test_a_shape_that_cudnn_cannot_take_is_no_failure(tmp_path):
     assert kernels == ("mma", "mma") and line.startswith("note") and "multiple of 4" in line
 
 
+def test_masks_keep_our_attention(tmp_path):
+    out, kernels = choose("--doc-mask --gemm mma", tmp_path)
+    [line] = remarks(out)
+    assert kernels == ("mma", "mma") and line.startswith("note") and "within each document" in line
+
+
 @pytest.mark.parametrize(("effect", "cause"), [("skip", "gradient of expert_down"), ("fault", "illegal memory access")])
 def test_mma_gives_way_to_cublas(tmp_path, effect, cause):
     flags = "--gpus 2 --ep 2 --attention mma"

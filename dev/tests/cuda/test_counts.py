@@ -89,6 +89,32 @@ def test_bytes_for_each_parameter(tmp_path):
     assert total(step["global_bytes"], "squares_kernel") == pytest.approx(4 * (params - experts), rel=0.01)
 
 
+def test_hidden_tiles_and_uncounted_tokens_are_skipped(tmp_path):
+    """Sixteen examples fill a sequence. Each takes 32 places, and has 4 tokens that count."""
+    example = {"input_ids": list(range(33)), "labels": [-100] * 29 + list(range(29, 33))}
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(example)}\n" * 16)
+    shape = "--layers 1 --seq-len 512 --batch 1"
+    [text], [examples] = (one_step(f"{shape} {data}", tmp_path) for data in ("", "--data a.jsonl --val-data a.jsonl"))
+    assert [total(step["blocks"], "cross_entropy") for step in (text, examples)] == [512, 16 * 4]
+    for name in ("attention_forward", "_kv_kernel", "_q_kernel"):
+        assert 0 < total(examples["tensor_flops"], name) < total(text["tensor_flops"], name) / 4
+        assert total(examples["global_bytes"], name) < total(text["global_bytes"], name)
+
+
+def test_a_frozen_matrix_has_no_gradient_update_or_traffic(tmp_path):
+    """Each of two layers is left with four of the experts' six products. Their adapters add seven thin ones each."""
+    succeeded(train("--steps 0 --device cpu --export base", tmp_path))
+    for flags, products in (("--freeze experts", 4), ("--lora 8", 4 + 2 * 7)):
+        flags += " --init base --gpus 2"
+        trained = json.loads(succeeded(train(f"{flags} --dry-run", tmp_path)))["trained_params"]
+        steps = one_step(flags, tmp_path)
+        assert sum(total(step["global_bytes"], "adamw") for step in steps) == pytest.approx(30 * trained, rel=0.01)
+        for step in steps:
+            assert total(step["launches"], "mma_gemm") == 2 * products
+            assert step["bytes_sent"] == pytest.approx((4 + 2) * trained / 2, rel=0.05)
+            assert (step["host_synchronizations"], step["allocations"], step["attributes_set"]) == (1, 0, 0)
+
+
 def test_stored_ds_saves_two_products(tmp_path):
     [step] = one_step("--layers 1 --head-dim 128 --seq-len 128 --batch 1", tmp_path)
     forward, keys, queries = (total(step["tensor_flops"], name) for name in ("_forward", "_kv_kernel", "_q_kernel"))

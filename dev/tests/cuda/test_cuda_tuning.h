@@ -90,6 +90,8 @@ static float *changes_by(const char *out, const char *base, const char *tuning) 
     return changes_since(all_of(before, WEIGHTS), after);
 }
 
+static double validation_loss_of(const char *out) { return number(records(out, "val_loss").at[0], "val_loss"); }
+
 // Tunes a model on packed examples, on the CPU and on GPUs. The folder "rounded" has that model in bf16. With a
 // `spread` of 1, --ep 2 goes round the ring.
 static void check_tuning(size_t variant, size_t spread, const char *base, const char *tuning, size_t ranks,
@@ -108,7 +110,8 @@ static void check_tuning(size_t variant, size_t spread, const char *base, const 
     skip_if_left_out();
 
     const Records got = records("on-gpu", "loss");
-    const Records want = records(equal(base, "model") ? "on-cpu" : "on-rounded", "loss");
+    const char *on_cpu = equal(base, "model") ? "on-cpu" : "on-rounded";
+    const Records want = records(on_cpu, "loss");
     CHECK(got.count == 2);
     for (size_t i = 0; i < got.count; i++) {
         check_near("loss", number(got.at[i], "loss"), number(want.at[i], "loss"), BF16 / 2);
@@ -116,6 +119,8 @@ static void check_tuning(size_t variant, size_t spread, const char *base, const 
         check_near("grad_norm", number(got.at[i], "grad_norm"), number(want.at[i], "grad_norm"), 2 * BF16);
         check_near("max_load", number(got.at[i], "max_load"), number(want.at[i], "max_load"), 1e-8);
     }
+    check_near("val_loss", validation_loss_of("on-gpu"), validation_loss_of(on_cpu), BF16 / 2);
+
     // A frozen tensor's change is 0 on the CPU, and then no error is allowed.
     check_tensors("update", loaded_run(text("--init model %s", tuning).s), changes_by("on-gpu", base, tuning),
                   changes_by("on-rounded", "rounded", tuning), changes_by("on-cpu", "model", tuning));
@@ -133,10 +138,17 @@ TEST(cuda_lora) {
     succeed("cp -RP on-gpu on-resumed; rm -r on-resumed/step-000002");
     on_gpus(1, "--out on-resumed --resume --attention mma --recompute --export on-later");
     CHECK(same_files("on-gpu/latest/" ADAPTER_FILE, "on-resumed/latest/" ADAPTER_FILE));
+
+    // A model in bf16 that is only run has every part frozen.
+    on_gpus(1, TUNING_RUN "--init on-export --steps 0 --sample-tokens 2 --out on-merged");
+    check_near("the export's loss", validation_loss_of("on-merged"), validation_loss_of("on-gpu"), BF16);
     REFUSED("multiple of 8, not 4|--lora 8", TUNING_RUN "--init model --lora 4 --device cuda");
     REFUSED("--attention cudnn|each document|--attention mma",
             TUNING_RUN "--init model --device cuda --attention cudnn");
 }
+
+// cuBLAS runs all the adapters of a dense model, so they may have any rank.
+TEST(cuda_lora_of_a_dense_model) { check_tuning(DENSE_VARIANT, 8, "rounded", "--lora 3", 1, ""); }
 
 TEST(cuda_lora_on_ranks) {
     check_tuning(family_named("deepseek_v3"), 1, "model", "--lora 8", 2, "--ep 2 --recompute --micro-batch 1");

@@ -191,3 +191,10 @@ def test_the_check_at_start_catches(faulty, tmp_path, fault, gpus):
     result = train(f"--gpus {gpus} {MMA}", tmp_path, faulty / "train_moe", FAULT=fault)
     check_refused(result, "disagrees with the CPU's", "train_moe.cu")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("fault", "flags"), [("documents", "--doc-mask"), ("adapter", "--lora 8")])
+def test_the_check_at_start_has_the_masks_and_adapters(faulty, tmp_path, fault, flags):
+    succeeded(train("--steps 0 --device cpu --export base", tmp_path))
+    result = train(f"--init base {flags} {MMA}", tmp_path, faulty / "train_moe", FAULT=fault)
+    check_refused(result, "disagrees with the CPU's")
