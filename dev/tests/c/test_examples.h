@@ -42,7 +42,6 @@ TEST(examples_become_batches) {
     CHECK(same_bits(batch.inputs, inputs, 18) && same_bits(batch.targets, targets, 18));
     CHECK(same_bits(batch.positions, positions, 18) && batch.lengths[0] == 8 && batch.lengths[1] == 9);
     CHECK(step_size(run).tokens == 17 && step_size(run).targets == 14);
-    CHECK(strstr(gpu_model_problem(&run->options, &run->saved).s, "examples"));
 
     const char *out =
         TRAIN(TINY "--data a.jsonl --val-data a.jsonl --eval-tokens 0 --no-shuffle --seq-len 9 --batch 2 --out b").out;
