@@ -50,6 +50,7 @@
 #include "moe/run/lifecycle.h"          // Run: how a run starts and ends
 #include "moe/run/batches.h"            // the next batch of text or of examples
 #include "moe/run/between_steps.h"      // saving, and what happens on an error or a divergence
+#include "moe/run/evaluation.h"         // the validation loss
 #include "moe/run/log.h"                // what each step prints and logs
 #include "moe/run/export.h"             // --export: the final model, in bf16
 #include "moe/run/sample.h"             // text from the trained model
@@ -1567,37 +1568,6 @@ static StepReport train_step(Run *run) {
                         .seconds = now() - start,
                         .waited = waited,
                         .finite = finite};
-}
-
-// Predicts every token of the validation data but the first, once each: in whole sequences, and then in one shorter
-// sequence for the rest.
-static Work evaluate_text(Run *run, Totals *totals) {
-    const Options *o = &run->options;
-    size_t tokens = run->data.validation.tokens - 1;
-    for (size_t first = 0; first < tokens;) {
-        if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
-        size_t T = min_size(o->seq_len, tokens - first);
-        size_t sequences = min_size(world.ranks * o->micro_batch, (tokens - first) / T); // on all ranks together
-        size_t before = world.rank * sequences / world.ranks;                            // on the ranks before this one
-        size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        size_t start = first + before * T;
-        note_problem(run, stream_read(run->inputs, run->data.validation, start, B * T, o->model.vocab));
-        note_problem(run, stream_read(run->targets, run->data.validation, start + 1, B * T, o->model.vocab));
-        run->device.backend->forward_and_loss(run->device.model, text_batch(run, B, T), totals);
-        first += sequences * T;
-    }
-    return (Work){.tokens = tokens, .targets = tokens};
-}
-
-static void evaluate(Run *run) {
-    const Options *o = &run->options;
-    Totals totals = fresh_totals(run);
-    Work size = has_examples(run->data.validation) ? evaluate_examples(run, &totals) : evaluate_text(run, &totals);
-    size_t problems = sum_over_ranks(&totals, &(double){0}, run);
-    if (problems) save_and_fail(run);
-    log_evaluation(&run->output.log, &run->progress, &totals, size);
-    if (o->steps && !isfinite(totals.loss))
-        stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
 }
 
 static bool due(size_t step, size_t every) { return every && step % every == 0; }

@@ -5,6 +5,8 @@
 #pragma once
 #include "moe/base/base.h"
 
+typedef enum { USE_ADAMW, USE_MUON } Optimizer;
+
 // The arrays that a tensor has in training. All are fp32.
 typedef enum { WEIGHTS, GRADIENTS, ADAM_M, ADAM_V, NUM_STATES } State;
 

@@ -61,17 +61,3 @@ static Work step_size(const Run *run) {
     }
     return size;
 }
-
-// Adds this rank's share of the validation examples to the totals, and returns the size of them all.
-static Work evaluate_examples(Run *run, Totals *totals) {
-    const PackedExamples *packed = &run->data.validation_examples;
-    for (size_t first = 0, sequences; first < packed->packing.sequences; first += sequences) {
-        if (stop_requested()) save(run);
-        sequences = min_size(world.ranks * run->options.micro_batch, packed->packing.sequences - first);
-        const size_t before = world.rank * sequences / world.ranks;
-        const size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        const Batch batch = example_batch(run, packed, &(Loader){.shuffle = false}, first + before, B);
-        run->device.backend->forward_and_loss(run->device.model, batch, totals);
-    }
-    return (Work){.tokens = packed->counts.tokens, .targets = packed->counts.targets};
-}

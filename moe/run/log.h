@@ -121,23 +121,3 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
            log->plan->layout.ranks > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
            human_time(log->step_seconds * (double)(steps - progress->step)).s);
 }
-
-static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, Work size) {
-    const Config *c = &log->plan->config;
-    const size_t tokens = size.tokens;
-    const double loss = totals->loss / (double)size.targets;
-    const size_t experts = moe_layers(c) * c->experts; // in all layers
-    const size_t idle = idle_experts(totals->load, c, tokens);
-    printf("validation  loss %.4f on %zu tokens", loss, size.targets);
-    if (experts) printf(" | load %.2f | %zu of %zu experts idle", max_load(totals->load, c, tokens), idle, experts);
-    putchar('\n');
-    if (!is_logging(log)) return;
-
-    record_begin(log, progress);
-    record_real(log, "val_loss", loss);
-    fputs(", \"load\": [", log->file);
-    for (size_t i = 0; i < experts; i++)
-        fprintf(log->file, "%s%zu", i == 0 ? "[" : i % c->experts ? ", " : "], [", totals->load[i]);
-    fputs(experts ? "]]" : "]", log->file);
-    record_end(log);
-}

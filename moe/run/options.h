@@ -6,8 +6,10 @@
 #include "moe/model/config.h"
 #include "moe/model/families.h"
 #include "moe/model/kernel_choices.h"
+#include "moe/model/optimizer.h"
 
 typedef enum { CONSTANT, COSINE, WSD } Schedule;
+typedef enum { BALANCE_SEQUENCE, BALANCE_BATCH } BalanceScope;
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
 
 // Where a flag's value came from.
@@ -27,13 +29,15 @@ typedef struct {
     const char *config, *init, *data, *val_data, *text_key, *tokenizer, *out, *prompt, *prompt_file;
     size_t gpus; // after merge_flags, the number of ranks on any device
     size_t ep, comm_sms, seq_len, batch, micro_batch, steps, tokens, warmup, decay_steps, seed;
-    size_t save_every, keep, eval_every, eval_tokens, sample_tokens;
-    const char *freeze, *export_to;
+    size_t save_every, keep, eval_every, eval_tokens, log_every, sample_tokens;
+    const char *freeze, *export_to, *eval_choices, *trace, *card;
     size_t lora;
     double lora_alpha;
     double aux_loss, z_loss, bias_rate;
-    double epochs, lr, min_lr, beta1, beta2, adam_eps, weight_decay, clip;
+    double epochs, lr, min_lr, momentum, beta1, beta2, adam_eps, weight_decay, clip;
     double peak_tflops, temperature, top_p;
+    BalanceScope balance_scope;
+    Optimizer optimizer;
     Schedule schedule;
     DeviceChoice device;
     GemmChoice gemm;
@@ -72,6 +76,8 @@ static const Flag option_table[] = {
     {"aux-loss",       REAL,   AT(aux_loss),      "auto",  "weight of the balancing loss; auto is the family's, or 0 on examples", 0, 1e6},
     {"z-loss",         REAL,   AT(z_loss),        "auto",  "weight of the router's z-loss; auto is 0.001, or 0 on examples", 0, 1e6},
     {"bias-rate",      REAL,   AT(bias_rate),     "auto",  "step of the selection bias, which any model gets if this is above 0; auto is as for --aux-loss", 0, 1e6},
+    {"balance-scope",  CHOICE, AT(balance_scope), "sequence", "over what the balancing loss counts each expert's share",
+                       .choices = "sequence|batch"},
     {"Data"},
     {"data",           PATH,   AT(data),          NULL,    "text, records, examples or tokens: a file, folder or quoted glob; else our own source",
                        .per_machine = true},
@@ -93,6 +99,8 @@ static const Flag option_table[] = {
                        .sets = "length"},
     {"epochs",         REAL,   AT(epochs),        "auto",  "or so as to pass over the data this often; of these three, the later wins", 1e-9, 1e9,
                        .sets = "length"},
+    {"optimizer",      CHOICE, AT(optimizer),     "adamw", "for the matrices of attention and MLPs; AdamW always has the rest",
+                       .choices = "adamw|muon"},
     {"lr",             REAL,   AT(lr),            "auto",  "peak learning rate; auto is 0.5 / --dim, or 0.25 / --dim if tied, or 0.05 / --dim under --init without --lora", 0, 1e38},
     {"min-lr",         REAL,   AT(min_lr),        "auto",  "learning rate at the last step; auto is a tenth of --lr", 0, 1e38,
                        .follows = "lr"},
@@ -100,6 +108,7 @@ static const Flag option_table[] = {
     {"schedule",       CHOICE, AT(schedule),      "wsd",   "the rate after warm-up",
                        .choices = "constant|cosine|wsd"},
     {"decay-steps",    COUNT,  AT(decay_steps),   "auto",  "last steps, over which wsd falls; auto is a fifth of the run", 0, 1e12},
+    {"momentum",       REAL,   AT(momentum),      "0.95",  "decay of Muon's moment", 0, 0.9999999},
     {"beta1",          REAL,   AT(beta1),         "0.9",   "decay of AdamW's first moment", 0, 0.9999999},
     {"beta2",          REAL,   AT(beta2),         "0.95",  "decay of its second moment", 0, 0.9999999},
     {"adam-eps",       REAL,   AT(adam_eps),      "1e-8",  "added to its denominator", 1e-30, 1e30},
@@ -131,6 +140,10 @@ static const Flag option_table[] = {
                        .on_resume = NOT_INHERITED},
     {"eval-every",     COUNT,  AT(eval_every),    "auto",  "steps between evaluations; auto is 200, or more if they are slow; 0 is never", 0, 1e12},
     {"eval-tokens",    COUNT,  AT(eval_tokens),   "10000000", "most tokens in an evaluation; 0 is all", 0, 9e15},
+    {"eval-choices",   PATH,   AT(eval_choices),  NULL,    "multiple-choice questions to score at each evaluation, as JSONL like HellaSwag's",
+                       .per_machine = true},
+    {"trace",          PATH,   AT(trace),         NULL,    "at the end, write each validation token's log-probability and experts to this file"},
+    {"log-every",      COUNT,  AT(log_every),     "1",     "steps between lines on the terminal; log.jsonl has every step", 1, 1e12},
     {"prompt",         STRING, AT(prompt),        NULL,    "text that the sample at the end goes on from; else a new line",
                        .sets = "prompt"},
     {"prompt-file",    PATH,   AT(prompt_file),   NULL,    "a file that has that text",
@@ -142,6 +155,8 @@ static const Flag option_table[] = {
     {"profile",        SWITCH, AT(profile),       "false", "print time and GFLOP/s by operation at the end",
                        .on_resume = NOT_INHERITED},
     {"dry-run",        SWITCH, AT(dry_run),       "false", "print parameters, FLOPs and memory as JSON, and stop",
+                       .on_resume = NOT_INHERITED},
+    {"card",           STRING, AT(card),          NULL,    "with --dry-run, plan for this GPU, such as H100 or RTX4090",
                        .on_resume = NOT_INHERITED},
 #undef AT
 };
