@@ -227,7 +227,7 @@ static void check_fixture(const char *name) {
     Run *gradients = fixture_state(name, "gradients.safetensors");
     checkpoint_load(run->device, &run->model.stored, name, false);
     open_run_data(run);
-    load_batch(run->inputs, run->targets, &run->data.loader, 0, run->options.batch);
+    load_batch(run->inputs, run->targets, &run->data.sources->loader, 0, run->options.batch);
     accumulate(run);
     FOR_TENSORS(t, run->setup.plan.tensors)
         if (t->updater == ADAMW)

@@ -1554,7 +1554,7 @@ static StepReport train_step(Run *run) {
                          .clip_scale = o->clip > 0 ? fmin(1, o->clip / (norm + 1e-6)) : 1}; // as in clip_grad_norm_
         d.backend->optimizer_step(d.model, update);
         update_selection_bias(d, totals.load, (float)o->bias_rate);
-        run->progress.position += o->batch;
+        advance_data(run);
         run->progress.tokens += size.tokens;
     }
     profile_run(false);

@@ -154,11 +154,11 @@ static void fuzz_data(Bytes input) {
     put(name, (Bytes){input.at + 1, input.size - 1});
     DataFiles files = {.text_key = "text", .text_key_given = !(*input.at & 16), .vocab = t->size, .tokenizer = t};
     find_data(&files, "--data", &name, 1, NULL);
-    DataSource source = open_source(files, "--data", t, NULL, NULL);
-    corpus_digest(source.corpus, t->size); // this reads every token of so small a file
+    DataSource source = {.flag = "--data", .corpus.files = files};
+    open_source(&source, t, NULL, NULL);
+    corpus_digest(&source.corpus, t->size); // this reads every token of so small a file
     enum { T = 8 };
-    PackedExamples packed =
-        pack_examples((Stream){.corpus = source.corpus, .tokens = source.corpus->tokens}, T, t->size, true);
+    PackedExamples packed = pack_examples(whole_source(&source), T, t->size, true);
     for (size_t i = 0; i < packed.packing.sequences; i++) {
         int inputs[T], targets[T], positions[T], length;
         load_packed((BatchRow){inputs, targets, positions, &length}, &packed, i, T, t->size);

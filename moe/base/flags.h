@@ -8,14 +8,29 @@
 #define AUTO SIZE_MAX
 
 typedef enum {
-    HEADING, // not a flag, but a title in --help
-    COUNT,   // size_t
-    REAL,    // double
-    CHOICE,  // an int or enum, which is the index of a word among the choices
-    SWITCH,  // bool
-    PATH,    // const char *, which is NULL or not empty
-    STRING,  // const char *
+    HEADING,        // not a flag, but a title in --help
+    COUNT,          // size_t
+    REAL,           // double
+    CHOICE,         // an int or enum, which is the index of a word among the choices
+    SWITCH,         // bool
+    PATH,           // const char *, which is NULL or not empty
+    STRING,         // const char *
+    WEIGHTED_PATHS, // WeightedPaths, to which each use of the flag adds one
 } FlagType;
+
+enum { MAX_WEIGHTED_PATHS = 64 };
+
+typedef struct {
+    const char *word; // WEIGHT:PATH, as it was typed
+    const char *name; // the PATH in that word
+    const char *path; // where that is; in a resumed run it is absolute
+    double weight;
+} WeightedPath;
+
+typedef struct {
+    WeightedPath at[MAX_WEIGHTED_PATHS];
+    size_t count;
+} WeightedPaths;
 
 // What train_moe --resume does with a flag. moe/run/resume.h applies these rules.
 typedef enum {
@@ -32,7 +47,7 @@ typedef struct {
     size_t field;        // the value's offset in `values`
     const char *initial; // the default, as a user would type it; NULL leaves the field zero
     const char *help;
-    double least, most;         // the range of a number
+    double least, most;         // the range of a number, or of a weight
     const char *choices;        // as "a|b|c"
     Text (*list_choices)(void); // or a function that returns them
 
@@ -100,8 +115,26 @@ static inline bool is_auto_for(const Flag *flag, const char *value) {
     return equal(value, "auto") && flag->initial && equal(flag->initial, "auto");
 }
 
+static inline const WeightedPaths *flag_paths(const void *values, const Flag *flag) {
+    return (const WeightedPaths *)(const void *)((const char *)values + flag->field);
+}
+
+static inline double total_weight(const WeightedPaths *list) {
+    double total = 0;
+    for (size_t i = 0; i < list->count; i++) total += list->at[i].weight;
+    return total;
+}
+
+// The first colon ends the weight, so the path may have others.
+static inline bool is_weighted_path_for(const Flag *flag, const char *value) {
+    char *end;
+    const double weight = strtod(value, &end);
+    return end != value && *end == ':' && end[1] && weight >= flag->least && weight <= flag->most;
+}
+
 // Whether flag_set would take this value.
 static inline bool flag_accepts(const Flag *flag, const char *value) {
+    if (flag->type == WEIGHTED_PATHS) return is_weighted_path_for(flag, value);
     if (is_string_flag(flag)) return flag->type == STRING || *value;
     if (flag->type == CHOICE || flag->type == SWITCH) return choice_index(flag_choices(flag).s, value) >= 0;
     return is_auto_for(flag, value) || is_number_for(flag, value);
@@ -120,6 +153,17 @@ static inline int parse_choice(const Flag *flag, const char *value) {
     return index;
 }
 
+static inline void add_weighted_path(WeightedPaths *list, const Flag *flag, const char *value) {
+    if (!is_weighted_path_for(flag, value))
+        die("--%s takes a weight from %.10g to %.10g, a colon and a path, such as 0.7:corpus, not \"%s\"", flag->name,
+            flag->least, flag->most, value);
+    if (list->count == MAX_WEIGHTED_PATHS)
+        die("--%s can be given %d times at most; let a folder or a quoted glob stand for several paths", flag->name,
+            MAX_WEIGHTED_PATHS);
+    const char *path = strchr(value, ':') + 1;
+    list->at[list->count++] = (WeightedPath){.word = value, .name = path, .path = path, .weight = strtod(value, NULL)};
+}
+
 // Parses a value into its field. A string is not copied, so it must outlive `values`.
 static inline void flag_set(void *values, const Flag *flag, const char *value) {
     void *field = (char *)values + flag->field;
@@ -130,13 +174,20 @@ static inline void flag_set(void *values, const Flag *flag, const char *value) {
     if (flag->type == REAL) *(double *)field = automatic ? NAN : parse_number(flag, value);
     if (flag->type == CHOICE) *(int *)field = parse_choice(flag, value);
     if (flag->type == SWITCH) *(bool *)field = parse_choice(flag, value);
+    if (flag->type == WEIGHTED_PATHS) add_weighted_path((WeightedPaths *)field, flag, value);
 }
 
 static inline void flag_set_default(void *values, const Flag *flag) {
     if (flag->initial) flag_set(values, flag, flag->initial);
 }
 
-// Returns a value as a user would type it. Only the first 1000 bytes of a string are kept.
+static inline Text weighted_paths_text(const WeightedPaths *list) {
+    Text words = text("%.1000s", list->count ? list->at[0].word : "none");
+    for (size_t i = 1; i < list->count; i++) words = text("%.1000s %.1000s", words.s, list->at[i].word);
+    return text("%.1000s", words.s);
+}
+
+// Returns a value as a user would type it. Only the first 1000 bytes of a string or a list are kept.
 static inline Text flag_get(const void *values, const Flag *flag) {
     const void *field = (const char *)values + flag->field;
     switch (flag->type) {
@@ -144,6 +195,7 @@ static inline Text flag_get(const void *values, const Flag *flag) {
     case REAL: return isnan(*(const double *)field) ? text("auto") : json_real(*(const double *)field);
     case CHOICE: return choice_name(flag_choices(flag).s, *(const int *)field);
     case SWITCH: return text("%s", *(const bool *)field ? "true" : "false");
+    case WEIGHTED_PATHS: return weighted_paths_text(flag_paths(values, flag));
     default: return text("%.1000s", flag_string(values, flag) ? flag_string(values, flag) : "none");
     }
 }
@@ -153,7 +205,8 @@ static inline bool flag_differs(const void *a, const void *b, const Flag *flag) 
 }
 
 static inline void flag_copy(void *to, const void *from, const Flag *flag) {
-    const size_t size = flag->type == SWITCH ? sizeof(bool) : flag->type == CHOICE ? sizeof(int) : sizeof(size_t);
+    size_t size = flag->type == SWITCH ? sizeof(bool) : flag->type == CHOICE ? sizeof(int) : sizeof(size_t);
+    if (flag->type == WEIGHTED_PATHS) size = sizeof(WeightedPaths);
     memcpy((char *)to + flag->field, (const char *)from + flag->field, size);
 }
 
@@ -169,8 +222,13 @@ static inline void flag_write_json(JsonWriter *w, const char *key, const void *v
 
 // Prints a row's line of --help.
 static inline void print_flag(FILE *f, const Flag *flag) {
-    static const char *const placeholders[] = {
-        [COUNT] = " N", [REAL] = " X", [CHOICE] = " NAME", [SWITCH] = "", [PATH] = " PATH", [STRING] = " TEXT"};
+    static const char *const placeholders[] = {[COUNT] = " N",
+                                               [REAL] = " X",
+                                               [CHOICE] = " NAME",
+                                               [SWITCH] = "",
+                                               [PATH] = " PATH",
+                                               [STRING] = " TEXT",
+                                               [WEIGHTED_PATHS] = " WEIGHT:PATH"};
     if (flag->type == HEADING) {
         fprintf(f, "\n%s:\n", flag->name);
         return;

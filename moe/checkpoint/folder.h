@@ -65,6 +65,13 @@ static bool lists_run_id(const Json *settings, size_t id) {
     return false;
 }
 
+// Returns the id of the latest start, or NULL.
+static const Json *last_run_id(const Json *settings) {
+    const Json *last = json_first(json_get(settings, "run_ids"));
+    while (last && last->next) last = last->next;
+    return last;
+}
+
 static bool was_written_here(const char *folder, const Json *settings) {
     Json *state = json_if_whole(folder, STATE_FILE);
     size_t id = json_count(json_get(state, "run_id"));
@@ -96,8 +103,7 @@ static void check_may_resume(const char *out, size_t step, FILE *notes) {
 // run may then take the name.
 static void check_not_taken(const char *out, size_t run_id) {
     Json *settings = json_if_whole(out, "settings.json");
-    const Json *ids = json_get(settings, "run_ids"), *last = json_first(ids);
-    while (last && last->next) last = last->next;
+    const Json *last = last_run_id(settings);
     if (last && json_count(last) != run_id)
         die("%s now holds another run, so this one stops without saving; resume it from its own folder, if that was "
             "moved",

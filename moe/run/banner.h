@@ -153,13 +153,13 @@ static void print_next_steps(const Run *run) {
     const Options *o = &run->options;
     Text program = shell_word(run->program);
     puts("\nTo try next:");
-    if (!o->data) printf("  %s --data FILE    # train on your own text\n", program.s);
+    if (!names_data(o)) printf("  %s --data FILE    # train on your own text\n", program.s);
     if (run->data.tokenizer.bpe)
         printf("  %s --init %s --steps 0 --prompt \"%s\"%s%s    # sample\n", launch_command(run).s,
                shell_word(o->out).s,
-               o->chat   ? "Hello!"
-               : o->data ? "The "
-                         : "static ",
+               o->chat         ? "Hello!"
+               : names_data(o) ? "The "
+                               : "static ",
                o->chat ? " --chat" : "", world.on_sockets && !world.forked ? " --out NEW_FOLDER" : "");
     printf("  %s --steps %zu    # train for longer\n", resume_command(run).s, 2 * o->steps);
     printf("  %s --help\n", program.s);

@@ -5,6 +5,7 @@
 #pragma once
 #include "moe/model/rope.h"
 #include "moe/run/options.h"
+#include "moe/run/trainer_state.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The model
@@ -113,7 +114,20 @@ static void check_layout(const Options *o) {
             round_up(o->batch, ranks));
 }
 
+// A source's path is its key in the log, and so must be unique, and such that JSON can hold it.
+static void check_mix(const WeightedPaths *mix) {
+    if (mix->count && total_weight(mix) == 0) die("every --mix has the weight 0; give one a weight above that");
+    for (const WeightedPath *s = mix->at; s < mix->at + mix->count; s++) {
+        if (!is_utf8(saved_path(s->path).s))
+            die("--mix %s: its full path is not UTF-8, which JSON needs; rename it, or give a link to it", s->word);
+        for (const WeightedPath *earlier = mix->at; earlier < s; earlier++)
+            if (equal(earlier->name, s->name))
+                die("--mix names %s twice, and repeats of this flag add up; give it once", s->name);
+    }
+}
+
 static void check_training(const Options *o) {
+    check_mix(&o->mix);
     if (o->model.window && o->seq_len > o->model.window)
         die("--seq-len %zu is longer than the model's sliding window, which train_moe does not compute; use --seq-len "
             "%zu",

@@ -1,69 +1,132 @@
-// An evaluation: the loss on the validation data, and its line and record in the log. All ranks go through it together.
+// An evaluation: the loss on each validation set, and the lines and the record for them in the log. There is one set,
+// except in a mixture, where each source has its own. All ranks go through an evaluation together.
 #pragma once
 #include "moe/run/batches.h"
 #include "moe/run/log.h"
 
-// Predicts every token of the validation data but the first, once each: in whole sequences, and then in one shorter
-// sequence for the rest.
-static Work evaluate_text(Run *run, Totals *totals) {
-    const Options *o = &run->options;
-    size_t tokens = run->data.validation.tokens - 1;
-    for (size_t first = 0; first < tokens;) {
+// Of a text, every token but the first is predicted once.
+static Work size_of_set(const ValidationSet *set) {
+    const ExampleCounts *n = &set->examples.counts;
+    if (has_examples(set->stream)) return (Work){.tokens = n->tokens, .targets = n->targets};
+    return (Work){.tokens = set->stream.tokens - 1, .targets = set->stream.tokens - 1};
+}
+
+// Every micro-batch of an evaluation passes through here. It is B sequences of T tokens, from the set's sequence
+// `first` on. B is 0 on a rank for which none is left.
+static void evaluate_batch(Run *run, const ValidationSet *set, size_t first, size_t B, size_t T, Totals *totals) {
+    const Batch batch = validation_batch(run, set, first, B, T);
+    run->device.backend->forward_and_loss(run->device.model, batch, totals);
+}
+
+// Shares out the set's sequences from `first` up to `end` among the ranks, a micro-batch at a time.
+static void evaluate_sequences(Run *run, const ValidationSet *set, size_t first, size_t end, size_t T, Totals *totals) {
+    for (size_t sequences; first < end; first += sequences) {
         if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
-        size_t T = min_size(o->seq_len, tokens - first);
-        size_t sequences = min_size(world.ranks * o->micro_batch, (tokens - first) / T); // on all ranks together
-        size_t before = world.rank * sequences / world.ranks;                            // on the ranks before this one
-        size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        size_t start = first + before * T;
-        note_problem(run, stream_read(run->inputs, run->data.validation, start, B * T, o->model.vocab));
-        note_problem(run, stream_read(run->targets, run->data.validation, start + 1, B * T, o->model.vocab));
-        run->device.backend->forward_and_loss(run->device.model, text_batch(run, B, T), totals);
-        first += sequences * T;
-    }
-    return (Work){.tokens = tokens, .targets = tokens};
-}
-
-// Adds this rank's share of the validation examples to the totals, and returns the size of them all.
-static Work evaluate_examples(Run *run, Totals *totals) {
-    const PackedExamples *packed = &run->data.validation_examples;
-    for (size_t first = 0, sequences; first < packed->packing.sequences; first += sequences) {
-        if (stop_requested()) save(run);
-        sequences = min_size(world.ranks * run->options.micro_batch, packed->packing.sequences - first);
-        const size_t before = world.rank * sequences / world.ranks;
+        sequences = min_size(world.ranks * run->options.micro_batch, end - first); // on all ranks together
+        const size_t before = world.rank * sequences / world.ranks;                // on the ranks before this one
         const size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        const Batch batch = example_batch(run, packed, &(Loader){.shuffle = false}, first + before, B);
-        run->device.backend->forward_and_loss(run->device.model, batch, totals);
+        evaluate_batch(run, set, first + before, B, T, totals);
     }
-    return (Work){.tokens = packed->counts.tokens, .targets = packed->counts.targets};
 }
 
-static void log_evaluation(Log *log, const Progress *progress, const Totals *totals, Work size) {
-    const Config *c = &log->plan->config;
-    const size_t tokens = size.tokens;
-    const double loss = totals->loss / (double)size.targets;
-    const size_t experts = moe_layers(c) * c->experts; // in all layers
-    const size_t idle = idle_experts(totals->load, c, tokens);
-    printf("validation  loss %.4f on %zu tokens", loss, size.targets);
-    if (experts) printf(" | load %.2f | %zu of %zu experts idle", max_load(totals->load, c, tokens), idle, experts);
-    putchar('\n');
-    if (!is_logging(log)) return;
+// Sets the loss and the load of a set. A text may end in one shorter sequence.
+static void evaluate_set(Run *run, ValidationSet *set) {
+    const Config *c = &run->options.model;
+    const size_t T = run->options.seq_len;
+    const Work size = size_of_set(set);
+    const size_t whole = has_examples(set->stream) ? set->examples.packing.sequences : size.tokens / T;
+    const size_t rest = has_examples(set->stream) ? 0 : size.tokens % T;
+    Totals totals = fresh_totals(run);
+    evaluate_sequences(run, set, 0, whole, T, &totals);
+    if (rest) evaluate_sequences(run, set, whole, whole + 1, rest, &totals);
 
-    record_begin(log, progress);
-    record_real(log, "val_loss", loss);
-    fputs(", \"load\": [", log->file);
-    for (size_t i = 0; i < experts; i++)
-        fprintf(log->file, "%s%zu", i == 0 ? "[" : i % c->experts ? ", " : "], [", totals->load[i]);
-    fputs(experts ? "]]" : "]", log->file);
+    const size_t problems = sum_over_ranks(&totals, &(double){0}, run);
+    if (problems) save_and_fail(run);
+    set->loss = totals.loss / (double)size.targets;
+    memcpy(set->load, totals.load, moe_layers(c) * c->experts * sizeof *set->load);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// All the sets together
+
+typedef struct {
+    double loss;        // the mean of the sets' losses, weighted by their shares
+    const size_t *load; // (MoE layers, E) the sum of their loads
+    Work size;
+} Evaluation;
+
+static Evaluation sum_over_sets(Run *run) {
+    const Config *c = &run->options.model;
+    size_t *load = fresh_totals(run).load;
+    Evaluation sum = {.load = load};
+    FOR_VALIDATION_SETS(set, &run->data) {
+        if (set->share > 0) sum.loss += set->share * set->loss;
+        sum.size.tokens += size_of_set(set).tokens;
+        sum.size.targets += size_of_set(set).targets;
+        for (size_t i = 0; i < moe_layers(c) * c->experts; i++) load[i] += set->load[i];
+    }
+    return sum;
+}
+
+static bool is_by_source(const Data *data) { return is_mixed_in(data->validation.sets->source); }
+
+static void print_evaluation(const Data *data, const Evaluation *e, const Config *c) {
+    const size_t experts = moe_layers(c) * c->experts; // in all layers
+    printf("validation  loss %.4f on %zu tokens", e->loss, e->size.targets);
+    if (experts)
+        printf(" | load %.2f | %zu of %zu experts idle", max_load(e->load, c, e->size.tokens),
+               idle_experts(e->load, c, e->size.tokens), experts);
+    putchar('\n');
+    if (!is_by_source(data)) return;
+    FOR_VALIDATION_SETS(set, data)
+        say(stdout, "            loss %.4f on %zu tokens of %s", set->loss, size_of_set(set).targets,
+            set->source->given.name);
+}
+
+static void write_load(FILE *f, const size_t *load, const Config *c) {
+    const size_t experts = moe_layers(c) * c->experts;
+    fputc('[', f);
+    for (size_t i = 0; i < experts; i++) fprintf(f, "%s%zu", i == 0 ? "[" : i % c->experts ? ", " : "], [", load[i]);
+    fputs(experts ? "]]" : "]", f);
+}
+
+// Writes a set's key in an object that has a value for each set. The first also opens the object.
+static void write_set_key(FILE *f, const Data *data, const ValidationSet *set) {
+    fputs(set == data->validation.sets ? "{" : ", ", f);
+    json_write_string(f, set->source->given.name);
+    fputs(": ", f);
+}
+
+static void record_sources(FILE *f, const Data *data, const Config *c) {
+    fputs(", \"val_losses\": ", f);
+    FOR_VALIDATION_SETS(set, data) {
+        write_set_key(f, data, set);
+        fputs(logged_real(set->loss).s, f);
+    }
+    fputs("}, \"loads\": ", f);
+    FOR_VALIDATION_SETS(set, data) {
+        write_set_key(f, data, set);
+        write_load(f, set->load, c);
+    }
+    fputc('}', f);
+}
+
+static void record_evaluation(Run *run, const Evaluation *e) {
+    Log *log = &run->output.log;
+    if (!is_logging(log)) return;
+    record_begin(log, &run->progress);
+    record_real(log, "val_loss", e->loss);
+    fputs(", \"load\": ", log->file);
+    write_load(log->file, e->load, &run->options.model);
+    if (is_by_source(&run->data)) record_sources(log->file, &run->data, &run->options.model);
     record_end(log);
 }
 
 static void evaluate(Run *run) {
-    const Options *o = &run->options;
-    Totals totals = fresh_totals(run);
-    Work size = has_examples(run->data.validation) ? evaluate_examples(run, &totals) : evaluate_text(run, &totals);
-    size_t problems = sum_over_ranks(&totals, &(double){0}, run);
-    if (problems) save_and_fail(run);
-    log_evaluation(&run->output.log, &run->progress, &totals, size);
-    if (o->steps && !isfinite(totals.loss))
+    FOR_VALIDATION_SETS(set, &run->data) evaluate_set(run, set);
+    const Evaluation all = sum_over_sets(run);
+    print_evaluation(&run->data, &all, &run->options.model);
+    record_evaluation(run, &all);
+    if (run->options.steps && !isfinite(all.loss))
         stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
 }

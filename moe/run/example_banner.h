@@ -45,24 +45,33 @@ static void print_first_example(const PackedExamples *packed, const Tokenizer *t
     free(line.at);
 }
 
-static void print_example_counts(const PackedExamples *packed, const char *use, size_t T) {
+static void print_example_counts(const PackedExamples *packed, const char *use, const DataSource *s, size_t T) {
     const ExampleCounts *n = &packed->counts;
-    printf(
-        "examples    %zu to %s, in %zu sequence%s with %.1f%% padding; %s of their %s tokens count; %zu cut, %zu with "
-        "nothing to learn\n",
-        n->all - n->left_out, use, packed->packing.sequences, plural(packed->packing.sequences),
+    if (!n->all) return;
+    say(stdout,
+        "examples    %zu to %s%s, in %zu sequence%s with %.1f%% padding; %s of their %s tokens count; %zu cut, %zu "
+        "with "
+        "nothing to learn",
+        n->all - n->left_out, use, in_source(s).s, packed->packing.sequences, plural(packed->packing.sequences),
         100 * padding_share(packed, T), human_count((double)n->targets).s, human_count((double)n->tokens).s, n->cut,
         n->left_out);
 }
 
 static void print_examples(const Run *run) {
     const size_t T = run->options.seq_len;
-    const PackedExamples *train = &run->data.train_examples, *validation = &run->data.validation_examples;
-    if (train->counts.all) print_example_counts(train, "train on", T);
-    if (validation->counts.all) print_example_counts(validation, "validate on", T);
-    const PackedExamples *shown = train->packing.sequences ? train : validation;
-    if (shown->packing.sequences) print_first_example(shown, &run->data.tokenizer);
-    const size_t longest = max_size(train->counts.longest, validation->counts.longest);
+    const PackedExamples *shown = NULL;
+    size_t longest = 0;
+    FOR_SOURCES(s, &run->data) {
+        print_example_counts(&s->examples, "train on", s, T);
+        if (!shown && s->examples.packing.sequences) shown = &s->examples;
+        longest = max_size(longest, s->examples.counts.longest);
+    }
+    FOR_VALIDATION_SETS(set, &run->data) {
+        print_example_counts(&set->examples, "validate on", set->source, T);
+        if (!shown && set->examples.packing.sequences) shown = &set->examples;
+        longest = max_size(longest, set->examples.counts.longest);
+    }
+    if (shown) print_first_example(shown, &run->data.tokenizer);
     if (longest > T)
         printf("warning     some examples are longer than a sequence, and lose their ends; --seq-len %zu holds them "
                "all\n",

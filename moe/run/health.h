@@ -48,6 +48,12 @@ static Health health_after_step(Health h, double loss, size_t vocab, size_t step
     return h;
 }
 
+// Other data may be harder, so its loss is not held to the best of the data before. A divergence is not forgiven.
+static Health health_on_new_data(Health h) {
+    if (!h.strikes) h.mean_loss = 0;
+    return h;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // In trainer/state.json
 

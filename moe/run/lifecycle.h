@@ -39,7 +39,7 @@ static void find_files(Run *run) {
     broadcast(o->chat_date, sizeof o->chat_date);
     if (o->prompt_file && o->sample_tokens) run->prompt_in_file = read_prompt_file(o->prompt_file);
     run->data = find_data_files(o, &run->model, &run->saved);
-    o->examples = run->data.train_files.examples || run->data.validation_files.examples;
+    o->examples = has_any_examples(&run->data);
     if (!same_as_rank_0(o->examples)) die("--data is not the same here as on rank 0; give every rank the same files");
 }
 
@@ -52,8 +52,9 @@ static void read_data(Run *run) {
     flags.examples = run->options.examples;
     memcpy(flags.chat_date, run->options.chat_date, sizeof flags.chat_date);
     apply_defaults(run, fit_flags_to_data(flags, &run->model.config, data, &run->saved));
+    if (data->changed) run->progress.health = health_on_new_data(run->progress.health);
 
-    const FewIds turn_ends = data->train_examples.counts.turn_ends;
+    const FewIds turn_ends = turn_ends_of(data);
     if (!turn_ends.count) return;
     adopt_chat_format(&data->tokenizer, turn_ends);
     if (!data->made_tokenizer) run->model.tokenizer = data->tokenizer; // it owns the files that have been replaced
@@ -97,9 +98,9 @@ static void open_output(Run *run) {
     if (world.rank > 0) return;
 
     rewind_output(output, run->saved.has_checkpoint, run->progress.step);
-    claim_token_caches(output, run->data.train_source.cache.s, run->data.validation_source.cache.s);
+    claim_token_caches(output, &run->data);
     keep_own_source(&run->options, &run->data);
-    if (!run->options.no_save) write_file_list(output->path.s, &run->data.train_source.corpus->files);
+    if (!run->options.no_save) write_file_list(output->path.s, &run->data);
     run->progress.run_id = fresh_bits() >> 12; // 52 bits, which a JSON number holds exactly
     save_settings(output, trainer_state(run), run->saved.has_checkpoint ? &run->saved.progress : NULL);
     if (run->options.keep) output->checkpoints = own_checkpoints(output->path.s, output->settings);
@@ -108,6 +109,10 @@ static void open_output(Run *run) {
 static void report_no_steps_left(Run *run) {
     const Options *o = &run->options;
     const size_t step = run->progress.step;
+    if (run->saved.is_branch_point)
+        die("%s is at step %zu, so --steps %zu leaves a branch nothing to do; use --steps %zu, or an earlier "
+            "checkpoint",
+            run->saved.checkpoint.s, step, o->steps, step ? 2 * step : DEFAULT_STEPS);
     if (world.rank == 0) { // the run may have ended before it could tidy up
         point_latest(o->out, step);
         log_rewind(&run->output.log, SIZE_MAX);
@@ -154,7 +159,8 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
 
     // Examples, --tokens and --epochs shape the run, so their data is read first. Other data waits for quicker checks.
     if (!has_nothing_to_do(run)) find_files(run);
-    const bool data_comes_first = o->examples || (o->steps == AUTO && (run->data.train_files.count || !o->dry_run));
+    const bool data_comes_first =
+        (o->examples || o->steps == AUTO) && !(o->dry_run && lacks_training_files(&run->data));
     if (data_comes_first) read_data(run);
     if (has_nothing_to_do(run)) {
         report_no_steps_left(run);

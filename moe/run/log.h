@@ -64,8 +64,10 @@ static void record_begin(Log *log, const Progress *progress) {
 }
 
 // Nine digits tell any two floats apart.
+static Text logged_real(double x) { return json_real(strtod(text("%.9g", x).s, NULL)); }
+
 static void record_real(Log *log, const char *key, double x) {
-    fprintf(log->file, ", \"%s\": %s", key, json_real(strtod(text("%.9g", x).s, NULL)).s);
+    fprintf(log->file, ", \"%s\": %s", key, logged_real(x).s);
 }
 
 static void record_end(Log *log) { note_write(log, fputs("}\n", log->file) >= 0 && fflush(log->file) == 0); }

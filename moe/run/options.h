@@ -27,6 +27,8 @@ enum { MAX_OPTIONS = 128, MAX_LORA_RANK = 1024, MAX_LORA_ALPHA = 1000000 };
 typedef struct {
     Config model;
     const char *config, *init, *data, *val_data, *text_key, *tokenizer, *out, *prompt, *prompt_file;
+    const char *resume_from;
+    WeightedPaths mix;
     size_t gpus; // after merge_flags, the number of ranks on any device
     size_t ep, comm_sms, seq_len, batch, micro_batch, steps, tokens, warmup, decay_steps, seed;
     size_t save_every, keep, eval_every, eval_tokens, log_every, sample_tokens;
@@ -42,7 +44,7 @@ typedef struct {
     DeviceChoice device;
     GemmChoice gemm;
     AttentionChoice attention;
-    bool resume, doc_mask, chat, no_shuffle, no_save, recompute, profile, dry_run, help, version;
+    bool resume, new_data, doc_mask, chat, no_shuffle, no_save, recompute, profile, dry_run, help, version;
 
     Source source[MAX_OPTIONS]; // for each row of the table
 
@@ -51,7 +53,7 @@ typedef struct {
     bool memory_was_tight;       // the plan on that card was not roomy
 
     // These have no flag either.
-    bool examples;      // --data or --val-data holds examples
+    bool examples;      // some of the data is examples
     char chat_date[16]; // the day on which the run began, which its chat template goes on taking for today
 } Options;
 
@@ -68,6 +70,10 @@ static const Flag option_table[] = {
                        .on_resume = FIRST_START},
     {"resume",         SWITCH, AT(resume),        "false", "go on from the newest intact checkpoint in --out, if there is one",
                        .on_resume = NOT_INHERITED},
+    {"resume-from",    PATH,   AT(resume_from),   NULL,    "branch: go on from this checkpoint, or this run's newest, in a new --out",
+                       .on_resume = FIRST_START},
+    {"new-data",       SWITCH, AT(new_data),      "false", "let a resume or a branch take other data or weights, and keep all else",
+                       .on_resume = NOT_INHERITED},
     {"Fine-tuning"},
     {"lora",           COUNT,  AT(lora),          "0",     "freeze the model, and train adapters of this rank on attention, experts and MLPs", 0, MAX_LORA_RANK},
     {"lora-alpha",     REAL,   AT(lora_alpha),    "auto",  "an adapter counts alpha / rank times; auto is the rank", 0, MAX_LORA_ALPHA},
@@ -80,8 +86,10 @@ static const Flag option_table[] = {
                        .choices = "sequence|batch"},
     {"Data"},
     {"data",           PATH,   AT(data),          NULL,    "text, records, examples or tokens: a file, folder or quoted glob; else our own source",
-                       .per_machine = true},
-    {"val-data",       PATH,   AT(val_data),      NULL,    "validation data; else the last tenth of --data is held out",
+                       .sets = "data", .per_machine = true},
+    {"mix",    WEIGHTED_PATHS, AT(mix),           NULL,    "one source of a mixture, in place of --data; repeats add up", 0, 1e15,
+                       .sets = "data", .per_machine = true},
+    {"val-data",       PATH,   AT(val_data),      NULL,    "validation data; else the last tenth of each source is held out",
                        .per_machine = true},
     {"text-key",       STRING, AT(text_key),      "text",  "the field or column of a record that holds its text"},
     {"tokenizer",      PATH,   AT(tokenizer),     NULL,    "a tokenizer.json or its folder; else the model's, the one beside token files, or bytes",
@@ -139,7 +147,7 @@ static const Flag option_table[] = {
     {"no-save",        SWITCH, AT(no_save),       "false", "write no checkpoint at all, for benchmarks",
                        .on_resume = NOT_INHERITED},
     {"eval-every",     COUNT,  AT(eval_every),    "auto",  "steps between evaluations; auto is 200, or more if they are slow; 0 is never", 0, 1e12},
-    {"eval-tokens",    COUNT,  AT(eval_tokens),   "10000000", "most tokens in an evaluation; 0 is all", 0, 9e15},
+    {"eval-tokens",    COUNT,  AT(eval_tokens),   "10000000", "most tokens in an evaluation, for each source; 0 is all", 0, 9e15},
     {"eval-choices",   PATH,   AT(eval_choices),  NULL,    "multiple-choice questions to score at each evaluation, as JSONL like HellaSwag's",
                        .per_machine = true},
     {"trace",          PATH,   AT(trace),         NULL,    "at the end, write each validation token's log-probability and experts to this file"},
@@ -198,6 +206,14 @@ static bool was_chosen(const Options *o, const Flag *flag) {
 
 // Whether the run's batches have positions: see Batch in moe/model/backend.h.
 static bool is_masked(const Options *o) { return o->examples || o->doc_mask; }
+
+static bool names_data(const Options *o) { return o->data || o->mix.count; }
+
+// Returns the sources to train on. --data is a mixture of one, whose path is NULL if the flag is not given either.
+static WeightedPaths training_paths(const Options *o) {
+    if (o->mix.count) return o->mix;
+    return (WeightedPaths){.at = {{.name = o->data, .path = o->data, .weight = 1}}, .count = 1};
+}
 
 // A run that takes no step writes nothing, unless it is given a folder.
 static bool writes_output(const Options *o) { return o->steps || o->out; }

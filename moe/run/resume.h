@@ -1,72 +1,33 @@
 // The stage of starting that finds the run which --resume goes on with, and merges its flags with the command line's.
 #pragma once
-#include "moe/checkpoint/folder.h"
-#include "moe/checkpoint/verify.h"
-#include "moe/run/options.h"
-#include "moe/run/output.h"
-#include "moe/run/trainer_state.h"
+#include "moe/run/branch.h"
+#include "moe/run/saved_run.h"
 
-// It is all zero when there is nothing to resume.
-typedef struct {
-    Json *file;      // the checkpoint's state.json; or settings.json, if the run ended before its first checkpoint
-    Options options; // the flags in that file
-    bool has_checkpoint;
-    Text checkpoint; // its folder
-    Progress progress;
-    DataIdentity data;
-
-    // A later resume may have been given other flags, and been killed before it saved. They are in settings.json.
-    Json *settings;     // that file, or NULL if it is missing, damaged or another run's
-    Options last_given; // the flags in it
-} SavedRun;
-
-static SavedRun read_checkpoint_state(const char *out, size_t step) {
-    SavedRun saved = {.has_checkpoint = true, .checkpoint = checkpoint_path(out, step)};
-    saved.file = read_trainer_state(&saved.progress, &saved.data, text("%s/" STATE_FILE, saved.checkpoint.s).s);
-    if (saved.progress.step != step)
-        die("%s holds step %zu; give it that number again, or move it away", saved.checkpoint.s, saved.progress.step);
-    saved.options = read_settings(json_get(saved.file, "settings"));
-    return saved;
-}
-
-static SavedRun with_last_given_flags(SavedRun saved, const char *out, FILE *notes) {
-    Json *settings = json_if_whole(out, "settings.json");
-    if (continues_run_id(settings, saved.progress.run_id) && has_valid_flags(settings)) {
-        saved.settings = settings;
-        saved.last_given = read_settings(settings);
-        return saved;
-    }
-    if (exists(text("%s/settings.json", out).s))
-        say(notes, "note        %s/settings.json is damaged or another run's, so the flags are those in %s", out,
-            saved.checkpoint.s);
-    json_free(settings);
-    return saved;
-}
-
-static SavedRun read_flags_only(const char *out, FILE *notes) {
-    SavedRun saved = {0};
-    const Text path = text("%s/settings.json", out);
-    if (!exists_for_rank_0(path.s)) return saved;
-    saved.file = json_read(path.s);
-    saved.options = read_settings(saved.file);
-    say(notes, "note        there is no checkpoint yet, so the run and its log start over, with the flags in %s",
-        path.s);
-    return saved;
+// A run that has no checkpoint starts over, and a branch does so from the checkpoint that it began with.
+static SavedRun run_without_checkpoint(const Options *o, FILE *notes) {
+    const SavedRun earlier = o->resume ? read_flags_only(o->out) : (SavedRun){0};
+    if (earlier.file)
+        say(notes,
+            "note        there is no checkpoint yet, so the %s and its log start over, with the flags in "
+            "%s/settings.json",
+            earlier.options.resume_from ? "branch" : "run", o->out);
+    return o->resume_from || earlier.options.resume_from ? read_branch_point(o, earlier, notes) : earlier;
 }
 
 // If --out already holds a run, this either refuses it or locks the folder. `notes` takes lines for the banner.
 static SavedRun find_saved_run(const Options *o, Output *output, FILE *notes) {
     if (o->resume && !o->out) die("--resume needs --out, the folder of the run to go on with");
+    if (o->resume_from && !o->out) die("--resume-from needs --out, a new folder for the branch");
     if (o->out && (has_weights(o->out) || has_adapter(o->out)))
         die("--out %s is a model's folder; give the folder of a run, or a new one", o->out);
     const bool occupied = o->out && !o->dry_run && world.rank == 0 && holds_run(o->out);
+    if (occupied && o->resume_from) check_holds_this_branch(o);
     if (occupied && !o->resume)
         die("--out %s already holds a run; add --resume to go on with it, or choose another folder", o->out);
     if (occupied) reopen_output(output);
-    if (!o->resume) return (SavedRun){0};
 
-    const size_t step = newest_intact_checkpoint(o->out, true, notes);
-    if (step == SIZE_MAX) return read_flags_only(o->out, notes);
+    const size_t step = o->resume ? newest_intact_checkpoint(o->out, true, notes) : SIZE_MAX;
+    if (step == SIZE_MAX) return run_without_checkpoint(o, notes);
     if (occupied) check_may_resume(o->out, step, notes);
     return with_last_given_flags(read_checkpoint_state(o->out, step), o->out, notes);
 }
@@ -107,6 +68,12 @@ static bool follows_a_changed_flag(const Options *o, const Options *saved, const
     return false;
 }
 
+// A start with --new-data may have been killed before it saved. A resume that inherits its data needs that flag too.
+static bool inherits_new_data(const Options *typed, const SavedRun *saved) {
+    const bool has_saved = json_count(last_run_id(saved->settings)) == saved->progress.run_id;
+    return saved->last_given.new_data && !has_saved && !names_data(typed) && !was_typed(typed, &typed->new_data);
+}
+
 // Returns the command line's flags, with the saved run's wherever those hold. In the result, `gpus` is the number of
 // ranks, on whichever device.
 static Options merge_flags(const Options *typed, const SavedRun *saved) {
@@ -131,14 +98,19 @@ static Options merge_flags(const Options *typed, const SavedRun *saved) {
     // --tokens and --epochs come to other steps once a step has another size.
     const bool resized = o.batch != saved->options.batch || o.seq_len != saved->options.seq_len;
     if (resized && (o.tokens != AUTO || !isnan(o.epochs))) o.steps = AUTO;
+    o.new_data |= inherits_new_data(typed, saved);
     memcpy(o.chat_date, saved->options.chat_date, sizeof o.chat_date);
     return o;
 }
 
-// Returns the progress that a run starts with. Under another --seq-len, it goes on from the same token.
+// Returns what a saved position comes to. Under another --seq-len, the run goes on from the same token.
+static size_t resumed_position(size_t position, const Options *o, const SavedRun *saved) {
+    return o->seq_len == AUTO ? position : ceil_div(position * saved->options.seq_len, o->seq_len);
+}
+
 static Progress starting_progress(const Options *o, const SavedRun *saved) {
     Progress progress = saved->progress;
-    if (o->seq_len != AUTO) progress.position = ceil_div(progress.position * saved->options.seq_len, o->seq_len);
+    progress.position = resumed_position(progress.position, o, saved);
     return progress;
 }
 

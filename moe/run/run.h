@@ -46,6 +46,6 @@ static TrainerState trainer_state(const Run *run) {
                           .plan = &run->setup.plan,
                           .tokenizer = &run->data.tokenizer,
                           .progress = run->progress,
-                          .data = run->data.identity,
+                          .data = data_state(&run->data),
                           .base = &run->model.base};
 }

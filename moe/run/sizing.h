@@ -19,7 +19,7 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
                  .layout = {.ranks = o->gpus, .rank = world.rank % o->gpus, .ep = o->ep},
                  .seq_len = o->seq_len,
                  .train = o->steps > 0,
-                 .only_samples = !o->steps && !o->data && !o->val_data && !o->dry_run,
+                 .only_samples = !o->steps && !names_data(o) && !o->val_data && !o->dry_run,
                  .recompute = o->recompute,
                  .masked = is_masked(o),
                  .aux_loss = o->aux_loss,

@@ -101,7 +101,9 @@ static bool drops_renormalizing(const Options *o, const Config *c) {
 
 static ChosenModel fresh_model(const Options *o, FILE *notes) {
     ChosenModel model = {0};
-    if (o->data && !o->tokenizer) model.tokenizer_beside_data = tokenizer_beside(o->data, o->out);
+    const WeightedPaths data = training_paths(o);
+    for (size_t i = 0; i < data.count && !o->tokenizer && !*model.tokenizer_beside_data.s; i++)
+        if (data.at[i].path) model.tokenizer_beside_data = tokenizer_beside(data.at[i].path, o->out);
     const char *tokenizer = *model.tokenizer_beside_data.s ? model.tokenizer_beside_data.s : o->tokenizer;
     if (tokenizer) model.tokenizer = tokenizer_at(tokenizer);
 

@@ -123,6 +123,10 @@ static void check_same_flags(const Options *o) {
             die("--%s is %s here, but not on rank 0; start all ranks with the same flags and files", flag->name,
                 value.s);
     }
+    uint64_t weights = o->mix.count;
+    for (size_t i = 0; i < o->mix.count; i++) weights = random_key(weights, json_real(o->mix.at[i].weight).s);
+    if (!same_as_rank_0(weights))
+        die("--mix has other weights here than on rank 0; start all ranks with the same flags");
     // These act differently when typed, even with the value that they would have had anyway.
     if (!same_as_rank_0(was_typed(o, &o->gemm) + 2U * was_typed(o, &o->attention) + 4U * was_typed(o, &o->micro_batch)))
         die("--gemm, --attention or --micro-batch is given to only some ranks; start all ranks with the same flags");

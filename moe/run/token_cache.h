@@ -7,6 +7,7 @@
 #include "moe/ranks/hosts.h"
 #include "moe/run/output.h"
 #include "moe/run/signals.h"
+#include "moe/run/sources.h"
 
 // The files that this process has written, and the folders that it has made for them, innermost first. They are removed
 // if the run never begins.
@@ -100,8 +101,14 @@ static void tokenize_without_cache(Corpus *corpus, const Tokenizer *t) {
     close(f.fd);
 }
 
-// Once the run has begun, its two caches stay. Any other is of other data, or from a process that was killed.
-static void claim_token_caches(const Output *output, const char *train, const char *validation) {
+static bool uses_cache(const Data *data, const char *name) {
+    FOR_SOURCES_AND_VAL_DATA(s, data)
+        if (equal(name, s->cache.s)) return true;
+    return false;
+}
+
+// Once the run has begun, its caches stay. Any other is of other data, or from a process that was killed.
+static void claim_token_caches(const Output *output, const Data *data) {
     names_free(unclaimed.files);
     names_free(unclaimed.folders);
     unclaimed.files = unclaimed.folders = (Names){0};
@@ -110,7 +117,7 @@ static void claim_token_caches(const Output *output, const char *train, const ch
     for (size_t i = 0; i < names.count; i++) {
         const char *name = names.at[i];
         const bool is_cache = strspn(name, "0123456789abcdef") == 16 && starts_with(name + 16, ".cache");
-        if (is_cache && !equal(name, train) && !equal(name, validation)) unlink(text("%s/%s", folder.s, name).s);
+        if (is_cache && !uses_cache(data, name)) unlink(text("%s/%s", folder.s, name).s);
     }
     names_free(names);
 }

@@ -27,10 +27,11 @@ static void warn_of_row(bool warned[MAX_OPTIONS], const Run *run, UnusedFlags ro
     if (count) printf("warning     %s %s no effect %s\n", names.s, count == 1 ? "has" : "have", row.how);
 }
 
-// A run that has trained keeps its hold-out, since it has seen all other tokens. Returns how many tokens of it an
-// evaluation predicts under these flags.
+// A run that has trained keeps its hold-out, since it has seen all other tokens. Returns how many tokens of the
+// largest an evaluation predicts under these flags.
 static size_t held_out_predictions(const Run *run, const Options *o) {
-    const size_t held_out = run->data.identity.tokens - run->data.identity.train_tokens;
+    size_t held_out = 0;
+    FOR_SOURCES(s, &run->data) held_out = max_size(held_out, s->start.tokens - s->start.train_tokens);
     return min_size(max_size(held_out, 1), most_validation_tokens(o)) - 1;
 }
 
@@ -57,8 +58,7 @@ static void warn_of_unused_flags(const Run *run) {
     const bool has_weights = *run->model.origin.s;
     const bool has_data = run->data.validation.tokens > 0;
     const bool samples = o->sample_tokens && run->data.tokenizer.bpe;
-    const bool reads_text =
-        (trains && !has_examples(run->data.loader.stream)) || (has_data && !has_examples(run->data.validation));
+    const bool reads_text = (trains && trains_on_text(&run->data)) || validates_on_text(&run->data);
     const bool draws_weights = !has_weights || is_upcycled(&run->model);
     const bool uses_seed = draws_weights || (trains && !o->no_shuffle) || (samples && o->temperature > 0);
     const Config *before_flags = has_weights ? &run->model.stored : &families[c->family].defaults;
@@ -79,8 +79,8 @@ static void warn_of_unused_flags(const Run *run) {
                                            !trains,                                       "with --steps 0"},
         {"eval-every",                     !trains && o->eval_every,                      "with --steps 0"},
         {"no-save",                        !writes_output(o),                             "with --steps 0 and no --out"},
-        {"data",                           !trains && o->val_data,                        "with --steps 0 and --val-data"},
-        {"data",                           !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
+        {"data|mix",                       !trains && o->val_data,                        "with --steps 0 and --val-data"},
+        {"data|mix",                       !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
 
         {"aux-loss|z-loss|bias-rate|dense-layers|gemm|router|renormalize|routed-scale|expert-groups|top-groups",
                                            !c->experts,                                   "on a dense model"},

@@ -91,6 +91,7 @@ static Text another_value(const void *values, const Flag *flag) {
         return text("%.17g", x + 2 <= flag->most ? x + 2 : x / 2);
     }
     if (is_string_flag(flag)) return text("/another");
+    if (flag->type == WEIGHTED_PATHS) return text("2:/another");
     const Text first = choice_name(flag_choices(flag).s, 0);
     return equal(now.s, first.s) ? choice_name(flag_choices(flag).s, 1) : first;
 }

@@ -86,11 +86,12 @@ TEST(packing_keeps_every_example_and_pads_little) {
 TEST(a_step_without_targets_has_no_gradient) {
     put_completions("a.jsonl", 30);
     Run *run = run_with_data("--data a.jsonl --seq-len 16");
-    const Corpus *corpus = run->data.train_source.corpus;
+    const Corpus *corpus = &run->data.sources->corpus;
     uint32_t *uncounted = take(corpus->tokens, sizeof *uncounted);
-    for (size_t i = 0; i < corpus->tokens; i++) uncounted[i] = marked_tokens(run->data.loader.stream)[i] & ID_BITS;
+    for (size_t i = 0; i < corpus->tokens; i++)
+        uncounted[i] = marked_tokens(run->data.sources->loader.stream)[i] & ID_BITS;
     corpus->parts->tokens = (const char *)uncounted;
-    const Examples examples = run->data.train_examples.packing.examples;
+    const Examples examples = run->data.sources->examples.packing.examples;
     for (size_t i = 0; i < examples.count; i++) examples.at[i].targets = 0;
     const StepReport report = train_step(run);
     CHECK(report.finite && report.tokens && !report.targets && report.grad_norm == 0 && mean_loss(&report) == 0);

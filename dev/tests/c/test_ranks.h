@@ -61,12 +61,12 @@ static Run *start_reference(size_t seed) {
 static Reference reference_run(size_t allowed) {
     for (size_t seed = 1; seed < 20; seed++) {
         Reference r = {.first = start_reference(seed), .last = start_reference(seed), .seed = seed};
-        load_batch(r.first->inputs, r.first->targets, &r.first->data.loader, 0, 12);
+        load_batch(r.first->inputs, r.first->targets, &r.first->data.sources->loader, 0, 12);
         accumulate(r.first);
         float margin = INFINITY;
         for (size_t i = 0; i < 3; i++) {
             Run *run = r.last;
-            load_batch(run->inputs, run->targets, &run->data.loader, run->progress.position, 12);
+            load_batch(run->inputs, run->targets, &run->data.sources->loader, run->progress.position, 12);
             decoder_forward(model_of(run), sequences(run, 0, 12), NULL, true);
             margin = fminf(margin, routing_margin(run));
             r.steps[i] = train_step(run);

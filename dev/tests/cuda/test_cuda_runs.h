@@ -79,7 +79,7 @@ static Expected expect(size_t spread, bool rounded) {
     const float *before = all_of(run, WEIGHTS);
     open_run_data(run);
     for (size_t i = 0; i < 3; i++) {
-        load_batch(run->inputs, run->targets, &run->data.loader, run->progress.position, 8);
+        load_batch(run->inputs, run->targets, &run->data.sources->loader, run->progress.position, 8);
         decoder_forward(model_of(run), sequences(run, 0, 8), NULL, true);
         CHECK(routing_margin(run) > 8 * BF16);
         e.steps[i] = train_step(run);
