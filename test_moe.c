@@ -17,6 +17,7 @@
 #include "dev/tests/c/test_lost_work.h"
 #include "dev/tests/c/test_machine.h"
 #include "dev/tests/c/test_masks.h"
+#include "dev/tests/c/test_mixtures.h"
 #include "dev/tests/c/test_remedies.h"
 #include "dev/tests/c/test_switches.h"
 #include "dev/tests/c/test_tokenizer.h"

@@ -42,10 +42,24 @@ static Run *new_run(int argc, char **argv) {
     return &run;
 }
 
+// Whatever the weights, every source keeps to its share.
+static void check_mixer(const Options *o) {
+    const WeightedPaths paths = training_paths(o);
+    const double total = total_weight(&paths);
+    Mixer mixer = {.count = 0};
+    for (size_t i = 0; i < paths.count; i++) mixer_add(&mixer, paths.at[i].weight / total, 0, 0);
+    for (size_t n = 1; n <= 100; n++) {
+        skip_to(&mixer, n);
+        for (size_t i = 0; i < paths.count; i++)
+            assert(fabs((double)mixer.sources[i].position - paths.at[i].weight / total * (double)n) < 1);
+    }
+}
+
 // Does what --dry-run does next, and then writes and reads the state that a checkpoint of the run would have.
 static void plan_and_save(Run *run) {
     Options *o = &run->options;
     check_layout(o);
+    check_mixer(o);
     run->setup = set_up_cpu(o, &run->saved, &cpu_backend, 1000000000);
     print_dry_run(o, &run->setup.plan, &run->setup.memory, false);
 
@@ -58,6 +72,7 @@ static void plan_and_save(Run *run) {
     const Options saved = read_settings(json_get(state, "settings"));
     const Config again = config_read((ConfigFile){.json = json_get(state, "config"), .path = "our own config"});
     assert(flops_per_token(&again, 1) == flops_per_token(&o->model, 1) && saved.seed == o->seed);
+    assert(saved.mix.count == o->mix.count && total_weight(&saved.mix) == total_weight(&o->mix));
     json_free(state);
     run_finish(run);
 }
@@ -182,6 +197,7 @@ static void fuzz_state(Bytes input) {
     json_end(&w);
     json_free(read_back(w.f, &printed));
     json_free(settings);
+    branched_from("run");
     find_damage("run/step-000004", true);
 
     static Run run;

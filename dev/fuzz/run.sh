@@ -19,6 +19,8 @@ printf '%s\0\170\0\0\0\0\0\0\0%-120s%032d' '{"peft_type": "LORA", "base_model_na
     '{"base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight":{"dtype":"F32","shape":[1,8],"data_offsets":[0,32]}}' 0 > seeds/adapter/small
 cp sample/trainer/*.json "$fixtures/format-1/log.jsonl" seeds/state
 echo '{"run_id": 2, "run_ids": [1, 2], "found_at": 4}' > seeds/state/history
+sed -e 's/"data_tokens"/"sources": [{"data_tokens": 9, "data_digest": 1, "train_tokens": 8, "share": 1, "position": 3, "mixed": 2}], &/' \
+    -e 's/"val_data"/"mix": ["3:a", "0.5:b"], "mix_paths": ["a", "b"], &/' sample/trainer/state.json > seeds/state/mixture
 cp sample/tokenizer.json seeds/tokenizer
 printf '%s\0%s' '{"added_tokens": [{"id": 4, "content": "</s>", "normalized": true}], "normalizer": {"type": "NFC"},
 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, {"type": "ByteLevel"}]},
@@ -40,6 +42,7 @@ printf '\014\223NUMPY\001\000\072\000%s\n\001\000\002\000' "{'descr': '<u2', 'fo
 { printf '\013' && cat "$fixtures/format-1/shards/shard-000000.bin"; } > seeds/data/shard
 printf '%s\0' --family glm4_moe --experts=16 --top-k 4 --gpus 4 --ep 2 --lr 1e-3 --recompute --prompt a > seeds/flags/model
 printf '%s\0' --init sample --tokenizer sample --steps 0 --seq-len auto --out run > seeds/flags/init
+printf '%s\0' --mix 3:a --mix=0.5:b:c --mix 0:d --resume-from sample --out branch --new-data --steps 9 > seeds/flags/branch
 
 # The words that the parsers look for, and numbers at their edges.
 {

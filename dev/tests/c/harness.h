@@ -10,7 +10,7 @@ typedef struct {
     void (*run)(void);
 } Test;
 
-static Test tests[256];
+static Test tests[512];
 static size_t test_count;
 
 #define TEST(name)                                              \

@@ -205,6 +205,26 @@ TEST(remedies_for_folders_and_data) {
     follow_remedies(TINY SHORT_RUN, cases, LENGTH(cases));
 }
 
+TEST(remedies_for_other_data_and_branches) {
+    static const Remedy cases[] = {
+        {"--out run --resume --data a.txt", "use --new-data"},
+        {"--out run --resume --data c.txt", "use --new-data"},
+        {"--out run --resume --mix 1:a.txt --mix 1:c.txt", "use --new-data"},
+        {"--out run --resume --mix 1:a.txt --mix 2:b.txt", "use --new-data"},
+        {"--out run --resume --mix 1:a.txt", "give them all", "--mix 1:b.txt"},
+        {"--resume-from moe --out other --data c.txt", "use --new-data"},
+        {"--resume-from moe", "needs --out", "--out given"},
+        {"--resume-from moe --out longer --steps 1", "use --steps 2"},
+        {"--resume-from moe --out run", "choose another --out", "--out another"},
+        {"--resume-from moe --out run", "drop --resume-from and use --resume"},
+        {"--resume-from moe --out branch", "add --resume", "--resume"},
+    };
+    succeed("for name in a b c; do seq -f \"$name %g\" 100 > $name.txt; done");
+    TRAIN(TINY "--mix 1:a.txt --mix 1:b.txt --steps 1 --out moe");
+    TRAIN("--resume-from moe --steps 2 --no-save --out branch");
+    follow_remedies("--steps 2 --no-save ", cases, LENGTH(cases));
+}
+
 // Returns why no GPU could run these flags. It needs no card, nor a build with CUDA.
 static Text gpu_message(const char *flags) {
     const Run *run = bare_run(flags);
