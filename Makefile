@@ -1,6 +1,7 @@
 # make train_moe    the trainer, with the CUDA model if there is nvcc
 # make moe_tokenize the tokenizer's program; moe_data, which reads Parquet and the like for both, comes with either
-# make install      all three, and the docs, under PREFIX; `make uninstall` removes them
+# make moe_plot     the program that draws runs, which also comes with the trainer
+# make install      all four, and the docs, under PREFIX; `make uninstall` removes them
 # make dist         the source, as a tarball
 # make test         the C tests; ONLY="NAME..." picks some of them
 # make check        what to run before a commit: the format, the C tests on the CPU, and the quick Python tests
@@ -84,9 +85,12 @@ $(BIN)/train_moe $(BIN)/test_moe $(GENERATED)/bench_experts $(GENERATED)/bench_l
 	$(LINK) $(filter %.o,$^) -o $@ $(LIBRARIES)
 
 $(BIN)/train_moe $(BIN)/moe_tokenize: | $(BIN)/moe_data
+$(BIN)/train_moe: | $(BIN)/moe_plot
 $(BIN)/moe_data: moe/data/moe_data.py
+$(BIN)/moe_plot: moe/run/moe_plot.py
+$(BIN)/moe_data $(BIN)/moe_plot:
 	@mkdir -p $(@D)
-	install -m 755 $< $@
+	install -m 755 $^ $@
 
 # Many of the C tests run the two programs, so those must be up to date too.
 $(BIN)/test_moe: | $(BIN)/train_moe $(BIN)/moe_tokenize
@@ -150,12 +154,12 @@ $(GENERATED)/fuzz-command: FORCE
 INSTALLED = $(call quoted,$(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX)))
 install: all
 	install -d $(INSTALLED)/bin $(INSTALLED)/share/doc/train_moe/docs
-	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(BIN)/moe_data $(INSTALLED)/bin
+	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(BIN)/moe_data $(BIN)/moe_plot $(INSTALLED)/bin
 	install -m 644 README.md LICENSE $(INSTALLED)/share/doc/train_moe
 	install -m 644 docs/*.md docs/*.png $(INSTALLED)/share/doc/train_moe/docs
 
 uninstall:
-	rm -f $(INSTALLED)/bin/train_moe $(INSTALLED)/bin/moe_tokenize $(INSTALLED)/bin/moe_data
+	rm -f $(INSTALLED)/bin/train_moe $(INSTALLED)/bin/moe_tokenize $(INSTALLED)/bin/moe_data $(INSTALLED)/bin/moe_plot
 	rm -rf $(INSTALLED)/share/doc/train_moe
 
 # The tarball has the files that git tracks, as they are now. It lists them in MANIFEST, so that `make dist` works in it.
@@ -235,6 +239,6 @@ lint-cuda:
 	$(if $(CUDNN_FLAGS),$(CUDA_TIDY) --quiet --checks='-clang-analyzer-*' $(wildcard dev/tests/cuda/*.cpp) -- $(CUDNN_LANGUAGE) $(TOOLKIT_INCLUDE))
 
 clean:
-	rm -rf build train_moe moe_tokenize moe_data test_moe *.dSYM train_moe-*.tar.gz
+	rm -rf build train_moe moe_tokenize moe_data moe_plot test_moe *.dSYM train_moe-*.tar.gz
 
 include dev/gpusim/gpusim.mk

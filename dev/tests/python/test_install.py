@@ -37,7 +37,7 @@ def test_installed_programs_need_no_source(origin, tmp_path):
     assert (
         files_in(tmp_path / "stage/usr/local")
         == files_in(prefix)
-        > {"bin/train_moe", "bin/moe_tokenize", "bin/moe_data"}
+        > {"bin/train_moe", "bin/moe_tokenize", "bin/moe_data", "bin/moe_plot"}
     )
     assert "share/doc/train_moe/docs/model.md" in files_in(prefix)
     run(["make", "uninstall", f"DESTDIR={tmp_path}/stage", *QUICKLY], source)
@@ -54,6 +54,8 @@ def test_installed_programs_need_no_source(origin, tmp_path):
     (tmp_path / "array.json").write_text('[{"text": "moe_data reads this, and is found beside the trainer."}]')
     (tmp_path / "link").symlink_to(trainer)
     assert "1 JSON file" in run(["./link", *small.split(), "--data", "array.json"], tmp_path).stdout
+    run([prefix / "bin/moe_plot", *(tmp_path / "runs").iterdir()], tmp_path)
+    assert "Validation loss" in (tmp_path / "plot.html").read_text()
 
 
 def test_tarball_has_the_project_and_no_more(tmp_path):

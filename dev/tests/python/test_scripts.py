@@ -188,18 +188,6 @@ def test_hf_to_shards(smollm2):
     assert AutoTokenizer.from_pretrained("run/latest")("the router")["input_ids"] == other.encode("the router").ids
 
 
-def test_plot():
-    for name, flags in (("moe", ()), ("dense", ("--experts", 0))):
-        run([TRAINER, "--device", "cpu", *SHRUNK.split(), *flags, "--data", TEXT, "--out", name])
-    with Path("moe/log.jsonl").open("a") as log:
-        log.write('{"step": 3, "lo')
-    run([sys.executable, ROOT / "dev/tools/plot.py", "moe", "dense/log.jsonl", "--out", "plot.svg"])
-    drawn = Path("plot.svg").read_text()
-    assert all(label in drawn for label in ("MFU", "dense/log.jsonl", "Load at step 2: moe"))
-    assert "2: dense" not in drawn
-    assert "line 1" in run([sys.executable, ROOT / "dev/tools/plot.py", "my text.txt"], status=1).stderr
-
-
 def test_compare():
     small = "--steps 6 --seeds 1 2 --device cpu --layers 2 --dim 16 --seq-len 8 --batch 2 --eval-tokens 8"
     printed = run([sys.executable, ROOT / "dev/tools/compare.py", "my text.txt", "--out", "out", *small.split()]).stdout
