@@ -36,6 +36,7 @@
 #include "moe/model/kernel_choices.h"    // Kernels: the GEMM and the attention that this run has chosen
 #include "moe/model/plan.h"              // Plan: all that a model is built from
 #include "moe/model/backend.h"           // Backend: what the training loop asks of a model
+#include "moe/model/gpu_sizes.h"         // the constants that decide the sizes of buffers, such as head_rows
 #include "moe/model/cuda_api.h"          // Cuda: all that this file exports
 #include "moe/cuda/card.cuh"             // gpu and its two streams; launch, copy, zero, and lap for --profile
 #include "moe/cuda/vectors.cuh"          // Vec8, a thread's 8 channels; reductions; RowGrid; LazySum and combine
@@ -55,7 +56,7 @@
 
 // Many tokens add to the gradient of the same weight. So that threads need no atomics, each chunk of this many tokens
 // sums into its own row of scratch, and a second kernel then adds those rows in order.
-constexpr int CHUNK = 16;
+constexpr int CHUNK = GPU_CHUNK;
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Embedding: out[n] = w[tokens[n]]
@@ -321,8 +322,6 @@ template <int D> struct Rope {
         return {x.a * cosine - x.b * sine * direction, x.b * cosine + x.a * sine * direction};
     }
 };
-
-static size_t rotated_width(const Config *c) { return c->qk_norm ? q_width(c) + k_width(c) : qkv_width(c); }
 
 template <int D>
 static Rope<D> rope_of(RowTerms *whole_terms, const float *w, const float *rope_table, const int *positions, size_t T,
@@ -674,9 +673,7 @@ struct Selection {
 
 // The router needs fp32 logits, but tensor cores multiply bf16. A float is the sum of three bf16 parts, and x is bf16
 // already, so one product with the weights' three parts gives three partial logits, which add up to the fp32 one.
-// Backward splits dlogits likewise, into two parts.
-constexpr int WEIGHT_PARTS = 3;
-constexpr int GRADIENT_PARTS = 2;
+// Backward splits dlogits likewise, into two parts. Those numbers are WEIGHT_PARTS and GRADIENT_PARTS.
 
 // Writes x as `count` parts, the largest first, each `stride` elements after the last.
 DEVICE void split(bf16 *parts, size_t stride, int count, float x) {
@@ -730,12 +727,6 @@ static void router_forward(Router r, float *partial_logits, const bf16 *x, const
     const size_t for_groups = r.groups > 1 ? sizeof(float) * WARPS * r.groups : 0;
     launch_with_shared(router_forward_kernel, ceil_div(r.N, WARPS), BLOCK, for_groups, r, partial_logits, bias);
 }
-
-// The card's own Totals, which stay there until the host collects them. The experts' loads follow it in memory.
-struct GpuTotals {
-    double loss, aux_loss, z_loss;
-    double squares; // the squared norm of this rank's part of the gradient
-};
 
 static __global__ void router_losses_kernel(float *terms, bool add, size_t *load, Router r) {
     for (int e = threadIdx.x; blockIdx.x == 0 && e < r.E; e += BLOCK)
@@ -1042,14 +1033,6 @@ static void experts_backward_gates(float *dgates, const Experts &e, size_t slots
 //
 // The tokens go a chunk at a time. In training each chunk's backward pass follows at once, with dz written over z.
 
-// Returns the tokens in a chunk. Each chunk reads and writes all of dw, so a card with memory to spare takes as many as
-// 1.3 GB of logits allow.
-static size_t head_rows(size_t V, bool roomy) {
-    const size_t least = 4096;
-    const size_t most = 1300000000 / (V * sizeof(bf16) * least);
-    return least * (roomy ? max_size(most, 1) : 1);
-}
-
 // One block takes each token. It finds the logsumexp by an online softmax, and then turns the logits into their
 // gradient. Between those two passes, the first `kept` logits stay in shared memory. For most vocabularies that is all
 // of them, so each is read from global memory once.
@@ -1266,11 +1249,9 @@ struct Model : Parameters {
     } host;
 };
 
-constexpr size_t NORM_CHUNK = 1 << 16; // the elements of a gradient that make one partial sum of its squared norm
-
-// This allocates all of those buffers. It has model_create, model_measure, model_allocate_cache, model_read,
-// model_write and model_destroy; send_tokens, on_card and collect_totals; and `element`, bf16_copy and fp32_copy, which
-// find a tensor's values.
+// This allocates all of those buffers, by the tables of moe/model/gpu_buffers.h. It has model_create,
+// model_allocate_cache, model_read, model_write and model_destroy; send_tokens, on_card and collect_totals; and
+// `element`, bf16_copy and fp32_copy, which find a tensor's values.
 #include "moe/cuda/buffers.inc"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -2074,8 +2055,8 @@ static void model_next_token_logits(void *model, Batch batch, float *logits) {
 //   4. All-gather the bf16 weights, which the next forward pass finishes.
 
 static __global__ void squares_kernel(float *squares, const float *g, size_t n) {
-    const size_t first = blockIdx.x * NORM_CHUNK;
-    const size_t end = min(first + NORM_CHUNK, n);
+    const size_t first = (size_t)blockIdx.x * GPU_NORM_CHUNK;
+    const size_t end = min(first + GPU_NORM_CHUNK, n);
     float sum = 0;
     for (size_t i = first + 8 * threadIdx.x; i < end; i += 8 * BLOCK) sum += dot(load(g + i), load(g + i));
     squares[blockIdx.x] = block_sum(sum);
@@ -2091,7 +2072,7 @@ static double model_reduce_gradients(void *model) {
         const BucketBuffers &bucket = m->buckets[i];
         const Slice own = own_shard(&m->plan->sharding.buckets[i]);
         if (bucket.squared_by_gemm) continue;
-        launch(squares_kernel, ceil_div(own.count, NORM_CHUNK), BLOCK, bucket.squares,
+        launch(squares_kernel, ceil_div(own.count, GPU_NORM_CHUNK), BLOCK, bucket.squares,
                bucket.states[GRADIENTS] + own.first, own.count);
     }
     add_to_total(&m->totals->squares, m->squares, m->square_count);
@@ -2161,7 +2142,7 @@ static void close_all() {
 
 extern "C" const Cuda *cuda_model(void) {
     static const Backend backend = {
-        .measure = model_measure,
+        .measure = gpu_memory,
         .create = model_create,
         .forward_and_loss = model_forward_and_loss,
         .backward = model_backward,

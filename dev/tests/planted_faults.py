@@ -40,9 +40,7 @@ static const float *gates_of_one(const Experts &e) {
 """
 CUDA_FAULTS = {
     "the switch": Edit("moe/cuda/card.cuh", "static struct {\n    Card card;", FAULT_SWITCH + "{}"),
-    "the switch, LATE": Edit(
-        "moe/cuda/buffers.inc", "const Plan *real =", "checking_at_start = m->plan->stands_for; {}"
-    ),
+    "the switch, LATE": Edit("moe/cuda/buffers.inc", "m->head_chunk =", "checking_at_start = m->plan->stands_for; {}"),
     # The balancing loss has no gradient.
     "balancing": Edit("train_moe.cu", "m->plan->aux_loss * weight", '{} * !fault("balancing")'),
     # The experts' backward pass leaves out the factor of the gate.

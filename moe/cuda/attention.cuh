@@ -15,6 +15,7 @@
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/tiles.cuh"
 #include "moe/cuda/vectors.cuh"
+#include "moe/model/gpu_sizes.h"
 #include <float.h>
 #include <type_traits>
 
@@ -51,10 +52,6 @@ struct Attention {
         return positions ? max(t - positions[token + t], 0) : 0;
     }
 };
-
-// The rows of lse and delta are padded to the end of any tile, so that tiles of them can be copied whole. The values
-// past T affect no result.
-static __host__ __device__ size_t padded_length(size_t T) { return (T + 127) / 128 * 128; }
 
 // Calls f with the size of a head of q and k, as a compile-time constant. gpu_head_problem in moe/model/cuda_api.h
 // refuses every other size.
@@ -179,7 +176,7 @@ template <int D_, int ROWS_, int SPAN_, int RESIDENT_TILES> struct Pass {
 template <int D> using ForwardPass = Pass<D, (D > 128 ? 64 : 128), (D > 96 ? 32 : 64), 1>;
 template <int D> using QueryPass = Pass<D, (D > 64 ? 64 : 128), (D == 32 ? 64 : 32), 2>;
 template <int D> using KeyPass = Pass<D, (D == 32 ? 128 : 64), (D == 48 || D == 64 ? 64 : 32), 2>;
-using StoredPass = Pass<128, 128, 32, 0>;
+using StoredPass = Pass<STORED_HEAD_DIM, 128, 32, 0>;
 
 template <class P, int WIDTH> using ResultOf = typename P::template Result<WIDTH>;
 

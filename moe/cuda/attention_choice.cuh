@@ -1,43 +1,14 @@
-// Sends attention to the kernels that were chosen for it: ours, or cuDNN's.
-//
-// Two of the three routes need a workspace that grows as T^2, so they take a few sequences at a time.
+// Sends attention to the kernels that were chosen for it: ours, or cuDNN's. moe/model/gpu_sizes.h has the three
+// routes, and the sizes of their workspace.
 #pragma once
 #include "moe/base/base.h"
-#include "moe/cuda/arena.cuh"
 #include "moe/cuda/attention.cuh"
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/cudnn_attention.h"
 #include "moe/model/config.h"
 #include "moe/model/cuda_api.h"
-#include "moe/model/kernel_choices.h"
-#include "moe/model/plan.h"
+#include "moe/model/gpu_sizes.h"
 #include <string>
-
-enum AttentionRoute {
-    RECOMPUTED_DS, // our kernels, which compute the scores' gradient dS twice
-    STORED_DS,     // our kernels, which keep it in the workspace
-    BY_CUDNN,
-};
-
-constexpr size_t SCORES_LIMIT = 1500000000; // the bytes of workspace for the heads' T x T matrices
-
-static size_t scores_bytes(const Config *c, size_t T) {
-    return c->heads * padded_length(T) * padded_length(T) * sizeof(bf16);
-}
-
-static bool can_store_ds(const Config *c, size_t T) {
-    return qk_head_dim(c) == StoredPass::D && scores_bytes(c, T) <= SCORES_LIMIT;
-}
-
-// Storing a score's gradient and reading it again moves 4 bytes, and saves 4 D FLOPs. On a card with HBM, our kernels
-// are estimated to do 80 to 100 FLOPs in the time that it moves a byte, so storing pays for heads of 128. For most
-// cards with GDDR the estimate is 140 or more, so there it does not.
-static AttentionRoute attention_route(AttentionChoice choice, const Plan *plan) {
-    if (plan->masked) return RECOMPUTED_DS; // the other routes know nothing of documents
-    if (choice == ATTENTION_CUDNN) return BY_CUDNN;
-    const bool has_gddr = gpu.card.arch == 86 || gpu.card.arch == 89 || gpu.card.arch >= 120;
-    return plan->roomy && !has_gddr && can_store_ds(&plan->config, plan->seq_len) ? STORED_DS : RECOMPUTED_DS;
-}
 
 struct AttentionPlan {
     AttentionRoute route;
@@ -48,18 +19,12 @@ struct AttentionPlan {
     CudnnAttention *graphs;
 };
 
-// Takes the workspace for batches of up to B sequences. cuDNN tells its needs only on a card, so it gets the most that
-// its deterministic backward pass is known to take: the scores, up to a limit, and dq, dk and dv in fp32 for every
-// query head.
-static AttentionPlan plan_attention(Arena &arena, AttentionRoute route, const Config *c, size_t B, size_t T) {
-    const size_t most = route == RECOMPUTED_DS ? B : max_size(SCORES_LIMIT / scores_bytes(c, T), 1);
-    AttentionPlan p = {.route = route, .capacity = B, .per_call = B ? ceil_div(B, ceil_div(B, most)) : 1};
-    if (route != RECOMPUTED_DS) p.workspace_bytes = min_size(p.per_call * scores_bytes(c, T), 3 * SCORES_LIMIT);
-    if (route == BY_CUDNN)
-        p.workspace_bytes +=
-            p.per_call * padded_length(T) * (3 * q_width(c) + 4 * c->heads) * sizeof(float) + (1 << 20);
-    arena.take(p.workspace, FOR_SCRATCH, p.workspace_bytes);
-    return p;
+// Returns the plan for batches of up to B sequences, with its workspace still to be allocated.
+static AttentionPlan plan_attention(AttentionRoute route, const Config *c, size_t B, size_t T) {
+    return {.route = route,
+            .capacity = B,
+            .per_call = sequences_per_call(route, c, B, T),
+            .workspace_bytes = attention_workspace(route, c, B, T)};
 }
 
 // Returns the same tensors from a later sequence on. Each head has lse_length values of lse.

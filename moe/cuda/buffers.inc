@@ -1,16 +1,14 @@
 // Allocates the CUDA model's buffers, and moves values from and to the host. train_moe.cu includes this below its
-// types, whose comments say what each buffer is for.
+// types, whose comments say what each buffer is for. moe/model/gpu_buffers.h has their sizes.
 #pragma once
 #include "moe/base/base.h"
 #include "moe/cuda/arena.cuh"
 #include "moe/cuda/attention_choice.cuh"
 #include "moe/cuda/card.cuh"
-#include "moe/cuda/gemm_choice.cuh"
 #include "moe/cuda/lora.cuh"
-#include "moe/cuda/sort.cuh"
 #include "moe/model/backend.h"
 #include "moe/model/config.h"
-#include "moe/model/dispatch.h"
+#include "moe/model/gpu_buffers.h"
 #include "moe/model/plan.h"
 #include "moe/model/rope.h"
 #include "moe/model/sharding.h"
@@ -49,46 +47,22 @@ static bf16 *bf16_copy(Model *m, const Tensor *t, size_t first) {
 // The experts' loads (MoE layers, E) follow the totals, so that one copy fetches both.
 static size_t *loads(GpuTotals *totals) { return (size_t *)(totals + 1); }
 
-// Returns the length of both together, in units of GpuTotals.
-static size_t totals_length(const Config *c) {
-    return 1 + ceil_div(moe_layers(c) * c->experts * sizeof(size_t), sizeof(GpuTotals));
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // Allocating
 
-static size_t row_capacity(const Model *m) {
-    return padded_rows(m->capacity.rows, m->c->experts / m->plan->layout.ep, row_alignment(m->plan->kernels.gemm));
+template <size_t ELEMENT, class T, class Row> static void take_row(Model *m, T *&pointer, const Row &row) {
+    static_assert(sizeof(T) == ELEMENT, "a row of moe/model/gpu_buffers.h has another type than its pointer");
+    if (row.bytes) m->arena.take(pointer, row.use, row.bytes / ELEMENT);
 }
 
-// Allocates the partial sums of the gradient's squared norm. Our GEMMs can write those of the experts, unless their
-// gradient has yet to be summed over ranks.
-static void allocate_squares(Model *m) {
-    const size_t C = m->c->dim, H = m->c->expert_dim;
-    const size_t experts_per_rank = m->c->experts / m->plan->layout.ep;
-    std::vector<size_t> firsts;
-    for (size_t i = 0; i < m->buckets.size(); i++) {
-        const Bucket *b = &m->plan->sharding.buckets[i];
-        BucketBuffers &s = m->buckets[i];
-        const bool of_experts = !s.tensors.empty() && IS_TENSOR(s.tensors[0], expert_up);
-        s.squared_by_gemm = of_experts && b->group.size == 1 && m->plan->kernels.gemm != GEMM_CUBLAS;
-        firsts.push_back(m->square_count);
-        m->square_count += s.squared_by_gemm ? experts_per_rank * (count_patches(2 * H, C) + count_patches(C, H))
-                                             : ceil_div(b->shard, NORM_CHUNK);
-    }
-    m->arena.take(m->squares, FOR_SCRATCH, m->square_count);
-    for (size_t i = 0; m->squares && i < m->buckets.size(); i++) m->buckets[i].squares = m->squares + firsts[i];
-}
-
-static bool has_exact_copy(const Tensor *t) {
-    return t->updater == FROZEN && t->precision == IN_BF16 && !t->stored_in_bf16;
-}
-
-static void allocate_frozen(Model *m, const Tensor *t) {
-    const Placement &p = m->plan->sharding.of[t->index];
-    m->arena.take(m->frozen[t->index].weights, FOR_WEIGHTS, p.held.count);
-    m->arena.take(m->frozen[t->index].exact, FOR_WEIGHTS, has_exact_copy(t) ? p.owned.count : 0);
-}
+// Allocates the buffers of a table, at the sizes in `list`. The pointer of one that is not present stays as it was.
+#define TAKE_ROW(pointer, element, ...) take_row<element>(m, pointer, sizes.rows[row++]);
+#define TAKE_BUFFERS(TABLE, list)      \
+    do {                               \
+        const BufferList sizes = list; \
+        size_t row = 0;                \
+        TABLE(TAKE_ROW)                \
+    } while (0)
 
 // Returns the adapter of tensor t, whose A and B are in its bucket.
 static Adapter adapter_of(Model *m, const Tensor *t) {
@@ -111,34 +85,26 @@ static Adapter adapter_of(Model *m, const Tensor *t) {
     return lora;
 }
 
-// ZeRO-1's saving is here: the bf16 weights and the gradients take a whole bucket, but the master weights and each
-// moment take only a shard.
 static void allocate_parameters(Model *m) {
     const Plan *plan = m->plan;
-    Arena &arena = m->arena;
     m->buckets.resize(plan->sharding.bucket_count);
     m->frozen.resize(plan->tensors.count);
+    m->square_count = count_squares(plan, m->buckets.size());
     for (size_t i = 0; i < m->buckets.size(); i++) {
-        const Bucket *b = &plan->sharding.buckets[i];
-        BucketBuffers &s = m->buckets[i];
-        arena.take(s.weights, FOR_WEIGHTS, bucket_size(b));
-        arena.take(s.states[WEIGHTS], FOR_WEIGHTS, b->shard);
-        if (!plan->train) continue;
-        arena.take(s.states[GRADIENTS], FOR_GRADIENTS, bucket_size(b));
-        for (State moment : {ADAM_M, ADAM_V}) arena.take(s.states[moment], FOR_OPTIMIZER, b->shard);
+        BucketBuffers &b = m->buckets[i];
+        TAKE_BUFFERS(BUCKET_BUFFERS, bucket_buffers(plan, i));
+        b.squared_by_gemm = is_squared_by_gemm(plan, i);
+        if (m->squares) b.squares = m->squares + count_squares(plan, i);
     }
-    arena.take(m->rope_table, FOR_WEIGHTS, plan->seq_len * rotary_width(m->c));
 
     FOR_TENSORS(t, plan->tensors) {
         Parameters *p = parameters_of(m, t);
-        size_t first = local_slice(plan, WEIGHTS, t).first;
-        if (t->updater == FROZEN) allocate_frozen(m, t);
-        else m->buckets[plan->sharding.of[t->index].bucket].tensors.push_back(t);
-        if (t->precision == IN_FP32) arena.take(*tensor_in(&p->fp32, t), FOR_WEIGHTS, t->size);
-        if (IS_TENSOR(t, router))
-            arena.take(m->layers[t->layer].router_parts, FOR_WEIGHTS,
-                       WEIGHT_PARTS * round_up(m->c->experts, 8) * m->c->dim);
-        if (arena.measure_only || t->role != BASE) continue;
+        FrozenBuffers &frozen = m->frozen[t->index];
+        float *&fp32 = *tensor_in(&p->fp32, t);
+        TAKE_BUFFERS(TENSOR_BUFFERS, tensor_buffers(plan, t));
+        if (t->updater != FROZEN) m->buckets[plan->sharding.of[t->index].bucket].tensors.push_back(t);
+        if (t->role != BASE) continue;
+        const size_t first = local_slice(plan, WEIGHTS, t).first;
         *(bf16 **)((char *)&p->w + t->field) = bf16_copy(m, t, first);
         if (plan->train && t->updater != FROZEN) *tensor_in(&p->dw, t) = element(m, GRADIENTS, t, first);
         if (t->has_adapter) ((Adapter *)&p->lora)[t->field / sizeof(float *)] = adapter_of(m, t);
@@ -149,159 +115,41 @@ static void allocate_parameters(Model *m) {
     }
 }
 
-static void allocate_activations(Model *m) {
-    const Config *c = m->c;
-    const size_t B = m->plan->micro_batch, N = B * m->plan->seq_len, C = c->dim, E = c->experts, K = c->top_k;
-    const size_t ep = m->plan->layout.ep;
-    const size_t R = row_capacity(m);
-    const size_t sent = ep > 1 ? N * m->capacity.fan_out : 0; // the most tokens that this rank sends
-    const bool share = m->plan->recompute || !m->plan->train; // all layers use the first one's activations
-    auto keep = [&](auto *&at, size_t count) { m->arena.take(at, FOR_ACTIVATIONS, count); };
-    for (size_t i = 0; i < c->layers; i++) {
-        Layer &l = m->layers[i];
-        if (share && i > 0) {
-            l = m->layers[0];
-        } else {
-            for (bf16 **stream : {&l.attn_in, &l.middle, &l.mlp_in}) keep(*stream, N * C);
-            keep(l.qkv, N * qkv_width(c));
-            l.rotated = l.qkv;
-            if (c->qk_norm) keep(l.rotated, N * rotated_width(c));
-            keep(l.attended, N * attended_width(c));
-            keep(l.lse, B * c->heads * padded_length(m->plan->seq_len));
-            keep(l.mlp_h, N * 2 * (share ? widest_mlp(c) : mlp_width(c, i)));
-            keep(l.shared_gates, c->shared_gate ? N : 0);
-            for (bf16 **latent : {&l.q_latent, &l.q_normed}) keep(*latent, N * c->q_rank);
-            for (bf16 **latent : {&l.kv_latent, &l.kv_normed}) keep(*latent, N * c->kv_rank);
-        }
-        if (share ? i == 0 && E : is_moe_layer(c, i)) {
-            l.rows.experts = E / ep;
-            l.rows.alignment = row_alignment(m->plan->kernels.gemm);
-            l.rows.capacity = R;
-            l.by_rank.experts = ep;
-            keep(l.rows.offsets, offsets_size(E / ep));
-            keep(l.rows.of_slot, m->capacity.received * K);
-            keep(l.rows.token, R);
-            keep(l.rows.gate, R);
-            keep(l.expert_h, R * 2 * c->expert_dim);
-            keep(l.by_rank.offsets, offsets_size(ep));
-            keep(l.by_rank.token, sent);
-            keep(l.by_rank.of_slot, sent);
-            keep(l.received_x, ep > 1 ? m->capacity.received * C : 0);
-            m->arena.pin(l.rows.host_offsets, m->plan->kernels.gemm == GEMM_CUBLAS ? E / ep + 1 : 0);
-        }
-        if (m->plan->train || i == 0) keep(l.x, N * C);
-        if (!is_moe_layer(c, i)) continue;
-        Routing &r = l.routing;
-        keep(r.logits, N * E);
-        keep(r.lse, N);
-        keep(r.ids, N * K);
-        keep(r.gates, N * K);
-        keep(r.counts, B * E);
-        m->arena.pin(l.traffic, ep > 1 ? ep * ep : 0);
-    }
-    keep(m->inputs, N);
-    keep(m->targets, N);
-    keep(m->positions, m->plan->masked ? N : 0);
-    keep(m->lengths, m->plan->masked ? B : 0);
-    keep(m->x, N * C);
-    keep(m->head_in, N * C);
-}
-
-static void allocate_scratch(Model *m) {
-    const Config *c = m->c;
-    const size_t B = m->plan->micro_batch;
-    const size_t N = B * m->plan->seq_len;
-    const size_t C = c->dim;
-    const size_t K = c->top_k;
-    const size_t R = row_capacity(m);
-    const size_t ep = m->plan->layout.ep;
-    const size_t sent = ep > 1 ? N * m->capacity.fan_out : 0;  // the most tokens that this rank sends
-    const size_t received = ep > 1 ? m->capacity.received : 0; // and the most that it receives in one pass
-    const size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c));
-    const size_t pitch = round_up(c->experts, 8);
-    const size_t larger_rank = max_size(c->q_rank, c->kv_rank);
-    auto take = [&](auto *&at, size_t count) { m->arena.take(at, FOR_SCRATCH, count); };
-    auto &s = m->s;
-    take(m->totals, totals_length(c));
-    const size_t params = max_size(m->plan->tensors.params, c->tuning.lora_rank ? m->plan->tensors.trained_params : 0);
-    take(s.staging, max_size(min_size(SLICE_LIMIT, params), c->vocab));
-    take(s.branch, N * C);
-    take(s.a, hidden);
-    take(s.y, R * C);
-    take(s.copies, m->plan->kernels.gemm == GEMM_CUBLAS ? R * C : 0);
-    take(s.partial_logits, N * WEIGHT_PARTS * pitch);
-    take(m->router_terms, 2 * N);
-    take(s.whole_terms, c->qk_norm == QK_NORM_WHOLE ? 2 * N : 0);
-    take(s.sort, max_size(sort_scratch(max_size(N, received) * K), order_scratch(N)));
-    m->head_chunk = head_rows(c->vocab, m->plan->roomy);
-    take(s.logits, min_size(N, m->head_chunk) * round_up(c->vocab, 8));
-    take(s.losses, N);
-
-    take(s.latent_q, c->kv_rank ? N * q_width(c) : 0);
-    take(s.expanded, c->kv_rank ? N * expanded_width(c) : 0);
-    take(s.kr, N * c->rope_dim);
-    take(s.latent, N * larger_rank);
-
-    const size_t counted = m->plan->masked ? N : 0;
-    const size_t thin = max_size(R, MAX_PARTS * N) * c->tuning.lora_rank; // the largest t or u of an adapter
-    take(s.counted, counted);
-    take(s.place_in_counted, counted);
-    take(s.counted_x, counted * C);
-    take(s.lora_t, thin);
-
-    take(s.destinations, sent);
-    take(s.traffic, ep > 1 ? ep * ep : 0);
-    take(s.sent.x, sent * C);
-    take(s.sent.gates, sent * K);
-    take(s.sent.ids, sent * K);
-    take(s.received.x, received * C);
-    take(s.received.gates, received * K);
-    take(s.received.ids, received * K);
-
-    // The small plan of the check at start must take the same route as the real one.
-    const Plan *real = m->plan->stands_for ? m->plan->stands_for : m->plan;
-    const AttentionRoute route = m->plan->train ? attention_route(m->plan->kernels.attention, real) : RECOMPUTED_DS;
-    m->attention = plan_attention(m->arena, route, c, B, m->plan->seq_len);
-
-    if (!m->plan->train) return;
-    const size_t gated_rows = c->shared_gate ? N : 0;
-    const size_t widest_vector =
-        max_size(max_size(C, larger_rank), c->qkv_bias ? qkv_width(c) : q_width(c) + k_width(c));
-    take(s.sent_dout, sent * C);
-    take(s.received_dout, received * C);
-    take(m->dstream, N * C);
-    take(m->dnormed, N * C);
-    take(s.dh, 2 * hidden);
-    take(s.dgate_parts, max_size(R * ceil_div(c->expert_dim, 32), gated_rows * ceil_div(shared_width(c), 32)));
-    take(s.dshared_gates, gated_rows);
-    take(s.counted_dx, counted * C);
-    take(s.lora_u, thin);
-    take(s.lora_down_u, thin);
-    take(s.dlatent_normed, N * larger_rank);
-    take(s.dgates, N * K);
-    take(s.dlogits, N * GRADIENT_PARTS * pitch);
-    take(s.partial_dw, GRADIENT_PARTS * pitch * C);
-    take(s.dattended, N * attended_width(c));
-    take(s.dqkv, N * qkv_width(c));
-    take(s.delta, B * c->heads * padded_length(m->plan->seq_len));
-    take(s.chunk_dw, ceil_div(N, CHUNK) * widest_vector);
+// A layer that shares the first one's activations starts as a copy of it, and then gets the buffers that are its own.
+static void allocate_layer(Model *m, size_t i) {
+    const Plan *plan = m->plan;
+    const size_t ep = plan->layout.ep;
+    Layer &l = m->layers[i];
+    if (layers_share_activations(plan)) l = m->layers[0];
+    TAKE_BUFFERS(LAYER_BUFFERS, layer_buffers(plan, i));
+    if (!m->c->qk_norm) l.rotated = l.qkv;
+    if (!is_moe_layer(m->c, i)) return;
+    l.rows.experts = m->c->experts / ep;
+    l.rows.alignment = row_alignment(plan->kernels.gemm);
+    l.rows.capacity = row_sizes(plan).rows;
+    l.by_rank.experts = ep;
+    m->arena.pin(l.rows.host_offsets, plan->kernels.gemm == GEMM_CUBLAS ? l.rows.experts + 1 : 0);
+    m->arena.pin(l.traffic, ep > 1 ? ep * ep : 0);
 }
 
 // Returns the most ints that send_tokens stages for one sequence.
 static size_t staged_length(const Plan *plan, size_t T) { return plan->masked ? 5 * T + 1 : 2 * T; }
 
-static Model *model_build(const Plan *plan, bool measure_only) {
+static Model *model_build(const Plan *plan) {
     Model *m = new Model();
     const Config *c = &plan->config;
     m->c = c;
     m->plan = plan;
-    m->arena.measure_only = measure_only;
     m->layers.resize(c->layers);
-    m->capacity = exchange_capacity(c, plan->layout.ep, plan->micro_batch * plan->seq_len);
-    allocate_activations(m);
-    allocate_scratch(m);
+    m->capacity = row_sizes(plan).capacity;
+    m->head_chunk = head_rows(c->vocab, plan->roomy);
+    m->attention = plan_attention(attention_route(plan), c, plan->micro_batch, plan->seq_len);
+    ModelScratch &s = m->s;
+    TAKE_BUFFERS(MODEL_BUFFERS, model_buffers(plan));
+    for (size_t i = 0; i < c->layers; i++) allocate_layer(m, i);
     allocate_parameters(m);
-    if (plan->train) allocate_squares(m);
+    assert(m->arena.memory.total == gpu_memory(plan).total); // every buffer must be a row of a table
+
     m->host.capacity =
         max_size(plan->train ? plan->step_batch : 0, plan->micro_batch) * staged_length(plan, plan->seq_len);
     m->arena.pin(m->host.tokens, m->host.capacity);
@@ -310,16 +158,9 @@ static Model *model_build(const Plan *plan, bool measure_only) {
     return m;
 }
 
-static Memory model_measure(const Plan *plan) {
-    Model *m = model_build(plan, true);
-    Memory memory = m->arena.memory;
-    delete m;
-    return memory;
-}
-
 static void *model_create(const Plan *plan) {
     Watchdog watchdog("taking the GPU's memory");
-    Model *m = model_build(plan, false);
+    Model *m = model_build(plan);
     const Layer &l = m->layers[0];
     const Attention a = attention_of(l.attended, l.lse, l.rotated, l.qkv, plan->seq_len, m->c);
     if (plan->train) prepare_attention(m->attention, with_gradients(a, m->s.dqkv, m->s.delta, m->s.dattended, m->c));

@@ -6,9 +6,6 @@
 #include "moe/cuda/grouped_gemm.cuh"
 #include "moe/model/kernel_choices.h"
 
-// The rows of each expert are padded to a multiple of this.
-static size_t row_alignment(GemmChoice gemm) { return gemm == GEMM_WGMMA ? WGMMA_ROWS : 1; }
-
 static bool fits_card(Tiling tiling) { return tiling != MMA_128X256 || Large::SHARED <= gpu.card.shared; }
 
 // Scratch: copies, for the rows that cuBLAS cannot gather.

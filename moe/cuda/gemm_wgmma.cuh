@@ -14,10 +14,10 @@
 #include "moe/cuda/grouped_gemm.cuh"
 #include "moe/cuda/hopper.cuh"
 #include "moe/cuda/tiles.cuh"
+#include "moe/model/gpu_sizes.h"
 #include "moe/model/kernel_choices.h"
 #include <type_traits>
 
-constexpr int WGMMA_ROWS = 128;
 constexpr int CONSUMER_WARPS = 8;
 constexpr int MAX_STAGES = 6;
 

@@ -16,6 +16,7 @@
 #include "moe/cuda/matmul.cuh"
 #include "moe/cuda/tiles.cuh"
 #include "moe/cuda/vectors.cuh"
+#include "moe/model/gpu_sizes.h"
 #include <type_traits>
 
 struct Gemm {
@@ -30,17 +31,6 @@ struct Gemm {
     bool add;       // under AT_B, whether c is added to or overwritten
     float *squares; // under AT_B, if set, it gets the sum of squares of each patch of c, for the gradient's norm
 };
-
-// A patch is a part of a weight's gradient whose squares are summed together. Patches are the same under every tiling,
-// so the gradient's norm has the same bits under all of them.
-constexpr int PATCH_ROWS = 16;
-constexpr int PATCH_COLS = 64;
-static size_t count_patches(size_t m, size_t n) { return ceil_div(m, PATCH_ROWS) * ceil_div(n, PATCH_COLS); }
-
-// Returns the most rows that there can be, once each group's are padded to a multiple of `alignment`.
-static size_t padded_rows(size_t rows, size_t groups, size_t alignment) {
-    return (rows + groups * (alignment - 1)) / alignment * alignment;
-}
 
 // An epilogue is what a GEMM does with its result before that leaves the registers. This one does nothing, and shows
 // the interface. Every lane of a warp calls operator() with eight adjacent elements of c, already rounded to bf16, so a

@@ -10,11 +10,9 @@
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/vectors.cuh"
 #include "moe/model/cuda_api.h"
+#include "moe/model/gpu_sizes.h"
 
-constexpr int SORT_BITS = 9;
-constexpr int SORT_KEYS = 1 << SORT_BITS;
-constexpr int SORT_CHUNK = SORT_KEYS; // so that a block also has a thread for each key
-static_assert(MAX_GPU_EXPERTS <= SORT_KEYS, "one pass sorts by expert");
+static_assert(MAX_GPU_EXPERTS <= 1 << SORT_BITS, "one pass sorts by expert");
 
 // What is sorted. Item i is from[i], or if `from` is null, i itself. Its key is the SORT_BITS bits of keys[item] from
 // `shift` up. An item is left out if keys[item] is negative.
@@ -29,12 +27,6 @@ struct Items {
         return key < 0 ? -1 : key >> shift & (SORT_KEYS - 1);
     }
 };
-
-// There is a chunk even for no items, since its block writes the offsets.
-static size_t sort_chunks(size_t items) { return max_size(ceil_div(items, SORT_CHUNK), 1); }
-
-// Returns the ints of scratch: each key's total, and then the counts (keys, chunks).
-static size_t sort_scratch(size_t items) { return (1 + sort_chunks(items)) * SORT_KEYS; }
 
 static __global__ void count_keys_kernel(int *counts, Items items, int num_keys) {
     __shared__ int count[SORT_KEYS];
@@ -120,8 +112,6 @@ static __global__ void place_items_kernel(Put put, int *offsets, const int *tota
     if (items.own() < items.count) put(items.item(items.own()), key < 0 ? -1 : of_warp[warp()][key] + before);
 }
 
-static size_t offsets_size(size_t num_keys) { return 2 * num_keys + 1; }
-
 // Items with key g get places offsets[g] to offsets[g + 1], and put(item, place) is called on the card for each. An
 // item that is left out gets the place -1. The offsets are multiples of `alignment`, so a key's last places may stay
 // empty. After the offsets come the keys themselves, from the commonest down.
@@ -139,8 +129,6 @@ struct PutInOrder {
     int *order;
     __device__ void operator()(int item, int place) const { order[place] = item; }
 };
-
-static size_t order_scratch(size_t n) { return 2 * n + offsets_size(SORT_KEYS) + sort_scratch(n); }
 
 // Returns the numbers 0 to n - 1 in the order of their keys, which are below `limit`, like a stable torch.argsort. It
 // is a radix sort, with a pass for each digit, the lowest first. The result lies in the scratch.

@@ -208,7 +208,8 @@ struct AttentionBench : Workbench {
     Attention forward, backward;
 
     AttentionBench(AttentionRoute route, const Config *c, size_t B, size_t T, bool measure_only = false)
-        : Workbench(measure_only), B(B), plan(plan_attention(arena, route, c, B, T)) {
+        : Workbench(measure_only), B(B), plan(plan_attention(route, c, B, T)) {
+        arena.take(plan.workspace, FOR_SCRATCH, plan.workspace_bytes);
         const size_t N = B * T;
         const size_t rows = B * c->heads * padded_length(T);
         const bf16 *qkv = noise(N * qkv_width(c), 2);
@@ -311,9 +312,9 @@ static ExpertTimes time_experts(const Plan *plan) {
 // against our kernels, which every run checks against the CPU model.
 static double time_attention(const Plan *plan) {
     const Config *c = &plan->config;
-    const AttentionRoute route = attention_route(plan->kernels.attention, plan);
+    const AttentionRoute route = attention_route(plan);
     auto bytes = [&](size_t B) { return AttentionBench(route, c, B, plan->seq_len, true).arena.memory.total; };
-    const size_t B = route == BY_CUDNN ? AttentionBench(route, c, plan->micro_batch, plan->seq_len, true).plan.per_call
+    const size_t B = route == BY_CUDNN ? sequences_per_call(route, c, plan->micro_batch, plan->seq_len)
                                        : sequences_to_time(plan, attention_flops(c, plan->seq_len) / c->layers, bytes);
     const AttentionBench bench(route, c, B, plan->seq_len);
     const std::vector<double> ms = bench.time(TUNING_ROUNDS, TUNING_SECONDS);

@@ -19,6 +19,7 @@ typedef struct Plan {
     double aux_loss, z_loss; // the weights of the router's losses in the objective
     size_t step_batch;       // the sequences that a rank takes in a whole step
     Kernels kernels;         // of a GPU
+    size_t arch;             // of that GPU, such as 90 for Hopper
     bool roomy;              // the GPU has memory to spare, so the head and attention may use more to go faster
     bool profile;
     const struct Plan *stands_for; // if set, this plan is a small copy of that one, and must use the same kernels

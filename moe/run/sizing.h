@@ -2,6 +2,7 @@
 #pragma once
 #include "moe/model/backend.h"
 #include "moe/model/dispatch.h"
+#include "moe/model/gpu_buffers.h"
 #include "moe/ranks/world.h"
 #include "moe/run/options.h"
 #include "moe/run/save.h"
@@ -61,15 +62,16 @@ static Plan plan_for_cpu(const Options *o, size_t micro_batch, const Backend *cp
 
 // An automatic micro-batch cuts the step into as few equal parts as will fit. Each part reads and writes every
 // gradient, so an expert needs over a thousand rows in it before its products outweigh that.
-static Plan plan_for_gpu(const Options *o, size_t micro_batch, const Backend *gpu, Kernels kernels, bool roomy,
+static Plan plan_for_gpu(const Options *o, size_t micro_batch, size_t arch, Kernels kernels, bool roomy,
                          size_t available) {
     Plan plan = make_plan(o, micro_batch);
     plan.kernels = kernels;
+    plan.arch = arch;
     plan.roomy = roomy;
     while (micro_batch == AUTO) {
         const size_t parts = ceil_div(plan.step_batch, plan.micro_batch);
         plan.micro_batch = ceil_div(plan.step_batch, parts);
-        if (plan.micro_batch == 1 || plan_fits(gpu, &plan, available)) break;
+        if (plan.micro_batch == 1 || gpu_memory(&plan).total <= available) break;
         plan.micro_batch -= ceil_div(plan.micro_batch, 16);
     }
     return plan;

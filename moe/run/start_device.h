@@ -58,15 +58,15 @@ static Plan plan_on_card(const Options *o, const SavedRun *saved, const Card *ca
     if (wish.attention == ATTENTION_AUTO && cuda_model()->cudnn) hungriest.attention = ATTENTION_CUDNN;
 
     size_t micro_batch = micro_batch_on(DEVICE_CUDA, o, saved);
-    Plan plan = plan_for_gpu(o, micro_batch, gpu, stays_tight ? wish : hungriest, !stays_tight, available);
+    Plan plan = plan_for_gpu(o, micro_batch, card->arch, stays_tight ? wish : hungriest, !stays_tight, available);
     if (plan_fits(gpu, &plan, available)) return plan;
     plan_free(&plan);
 
     if (!was_typed(o, &o->micro_batch)) micro_batch = AUTO; // an inherited one no longer fits
-    plan = plan_for_gpu(o, micro_batch, gpu, hungriest, true, available);
+    plan = plan_for_gpu(o, micro_batch, card->arch, hungriest, true, available);
     if (plan_fits(gpu, &plan, available)) return plan;
     plan_free(&plan);
-    return plan_for_gpu(o, micro_batch, gpu, wish, false, available);
+    return plan_for_gpu(o, micro_batch, card->arch, wish, false, available);
 }
 
 static void check_one_rank_a_gpu(const Ranks *ranks) {

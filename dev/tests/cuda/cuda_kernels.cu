@@ -105,8 +105,8 @@ void card_attention(int route, float *out, float *dqkv, const float *dout, const
                                            b.in<int>(positions, N));
     const Attention backward = with_gradients(forward, b.out<bf16>(dqkv, N * qkv_width(c)), b.scratch<float>(rows),
                                               b.in<bf16>(dout, N * attended_width(c)), c);
-    AttentionPlan plan =
-        plan_attention(b.arena, (AttentionRoute)route, c, route == RECOMPUTED_DS ? B : min_size(B, 2), T);
+    AttentionPlan plan = plan_attention((AttentionRoute)route, c, route == RECOMPUTED_DS ? B : min_size(B, 2), T);
+    plan.workspace = b.scratch<char>(plan.workspace_bytes);
     plan.capacity = B;
     prepare_attention(plan, backward);
     attention_forward(plan, forward, B, true);

@@ -163,8 +163,6 @@ TEST(cuda_rope) {
     }
 }
 
-enum { RECOMPUTED_DS, STORED_DS, BY_CUDNN };
-
 static void check_attention_within(int route, const float *qkv, const int *positions, size_t B, size_t T,
                                    const Config *c) {
     size_t N = B * T;
