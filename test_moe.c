@@ -18,6 +18,7 @@
 #include "dev/tests/c/test_machine.h"
 #include "dev/tests/c/test_masks.h"
 #include "dev/tests/c/test_mixtures.h"
+#include "dev/tests/c/test_muon.h"
 #include "dev/tests/c/test_remedies.h"
 #include "dev/tests/c/test_switches.h"
 #include "dev/tests/c/test_tokenizer.h"
@@ -203,6 +204,7 @@ TEST(router_loss_gradients) {
         check_gradients(text("%s --aux-loss 0.7 --z-loss 0", routers[i]).s, false);
         check_gradients(text("%s --aux-loss 0 --z-loss 0.7", routers[i]).s, false);
     }
+    check_gradients("--aux-loss 0.7 --z-loss 0 --balance-scope batch", false);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

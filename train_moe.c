@@ -44,6 +44,7 @@
 #include "moe/cpu/attention.h"          // attention_forward and attention_backward
 #include "moe/cpu/sort.h"               // sort_by_key, a stable counting sort, and sum_of
 #include "moe/cpu/tensor_collectives.h" // all_gather, reduce_scatter and post_all_to_all
+#include "moe/cpu/muon.h"               // the other optimiser, a variant
 #include "moe/cpu/arena.h"              // the allocator of all the model's memory
 #include "moe/cpu/profile.h"            // lap("name") charges the time since the last lap to a name, for --profile
 #include "dataloader.h"                 // load_batch: the tokens of each step
@@ -331,6 +332,7 @@ typedef struct {
     float *gates;       // (N, K)
     int *counts;        // (B, E) how often each sequence chose each expert
     const int *lengths; // (B) as in a Batch, or NULL. Padding has the ids -1, and no part in the losses.
+    int *batch_counts;  // (E + 1) under --balance-scope batch, or NULL: see count_over_batch
 } Routing;
 
 static size_t tokens_in(Routing r, size_t b, size_t T) { return r.lengths ? (size_t)r.lengths[b] : T; }
@@ -443,25 +445,66 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
     count_choices(r.counts, r.ids, B, T, E, K);
 }
 
-// Returns one token's balancing loss, E * sum(f * p), where f = counts / (T * K) in a sequence of T tokens.
-static float balance_term(const float *p, const int *counts, size_t T, size_t E, size_t K) {
-    float sum = 0;
-    for (size_t e = 0; e < E; e++) sum += p[e] * (float)counts[e];
-    return sum * (float)E / (float)(T * K);
+// Variant: --balance-scope batch (Qiu et al. 2025, "Demons in the Detail"). A sequence is usually of one kind of text,
+// so balancing it keeps the experts from specialising in kinds. Here f is each expert's share of the slots of all
+// ranks, in the step's micro-batches so far. `earlier` (E) has this rank's counts from those before this one. The
+// number of tokens goes after the counts.
+static void count_over_batch(Routing r, const size_t *earlier, size_t B, const Config *c) {
+    size_t E = c->experts;
+    size_t counts[E], slots = 0;
+    memcpy(counts, earlier, sizeof counts);
+    for (size_t i = 0; i < B * E; i++) counts[i % E] += (size_t)r.counts[i];
+    sum_words(counts, E, SUM_COUNTS);
+    for (size_t e = 0; e < E; e++) {
+        r.batch_counts[e] = (int)counts[e];
+        slots += counts[e];
+    }
+    r.batch_counts[E] = (int)(slots / c->top_k);
 }
 
-// Adds one layer's losses to the totals, and its counts to `load` (E). Scratch: terms (2, N).
+// How often some tokens chose each expert, from which f = counts / (tokens * K).
+typedef struct {
+    const int *counts; // (E)
+    size_t tokens;
+} Shares;
+
+// Returns those that token n is balanced with.
+static Shares shares_of(Routing r, size_t n, size_t T, size_t E) {
+    if (r.batch_counts) return (Shares){.counts = r.batch_counts, .tokens = (size_t)r.batch_counts[E]};
+    return (Shares){.counts = r.counts + n / T * E, .tokens = tokens_in(r, n / T, T)};
+}
+
+// Returns one token's balancing loss, E * sum(f * p).
+static float balance_term(const float *p, Shares f, size_t E, size_t K) {
+    float sum = 0;
+    for (size_t e = 0; e < E; e++) sum += p[e] * (float)f.counts[e];
+    return sum * (float)E / (float)(f.tokens * K);
+}
+
+// Returns -sum(p * log(p)) for token n, which is only logged. Under softmax scores, log(p) = z - lse.
+static float entropy(Routing r, size_t n, const Config *c) {
+    size_t E = c->experts;
+    const float *p = r.p + n * E;
+    if (c->router == SOFTMAX_SCORES) return r.lse[n] - dot(p, r.logits + n * E, E);
+    float sum = 0;
+    for (size_t e = 0; e < E; e++) sum -= p[e] > 0 ? p[e] * logf(p[e]) : 0;
+    return sum;
+}
+
+// Adds one layer's losses to the totals, and its counts to `load` (E). Scratch: terms (3, N).
 static void router_losses(Totals *totals, size_t *load, float *terms, Routing r, size_t B, size_t T, const Config *c) {
     size_t E = c->experts, N = B * T;
+    if (r.batch_counts) count_over_batch(r, load, B, c);
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
-        terms[n] = terms[N + n] = 0;
-        if (is_padding(r, n, T)) continue;
-        terms[n] = balance_term(r.p + n * E, r.counts + n / T * E, tokens_in(r, n / T, T), E, c->top_k);
-        terms[N + n] = r.lse[n] * r.lse[n];
+        bool counts = !is_padding(r, n, T);
+        terms[n] = counts ? balance_term(r.p + n * E, shares_of(r, n, T, E), E, c->top_k) : 0;
+        terms[N + n] = counts ? r.lse[n] * r.lse[n] : 0;
+        terms[2 * N + n] = counts ? entropy(r, n, c) : 0;
     }
     totals->aux_loss += sum_of(terms, N) / (double)moe_layers(c);
     totals->z_loss += sum_of(terms + N, N) / (double)moe_layers(c);
+    totals->entropy += sum_of(terms + 2 * N, N) / (double)moe_layers(c);
     for (size_t i = 0; i < B * E; i++) load[i % E] += (size_t)r.counts[i];
 }
 
@@ -498,11 +541,10 @@ static void router_backward(float *dlogits, const float *dgates, Routing r, floa
         }
 
         // 1. The balancing loss
-        const int *counts = r.counts + n / T * E;
-        size_t length = tokens_in(r, n / T, T);
-        float per_count = (float)E / (float)(length * K); // E * f = counts * per_count
-        float balance = balance_term(p, counts, length, E, K);
-        for (size_t e = 0; e < E; e++) du[e] = aux_weight * p[e] * ((float)counts[e] * per_count - balance);
+        Shares f = shares_of(r, n, T, E);
+        float per_count = (float)E / (float)(f.tokens * K); // E * f = counts * per_count
+        float balance = balance_term(p, f, E, K);
+        for (size_t e = 0; e < E; e++) du[e] = aux_weight * p[e] * ((float)f.counts[e] * per_count - balance);
 
         // 2. The gates
         const float *gates = r.gates + n * K;
@@ -754,7 +796,8 @@ typedef struct {
 } Parameters;
 
 // A layer's weights, and what it keeps for its backward pass. Under --recompute (activation checkpointing), each layer
-// has only x, routing.ids and traffic to itself. All layers share the other buffers, which backward fills again.
+// has only x, traffic, and its routing's ids and batch_counts to itself. All layers share the other buffers, which
+// backward fills again.
 typedef struct {
     Parameters w;
     float *x, *attn_in;      // (N, C) the layer's input, and that normalised
@@ -793,13 +836,14 @@ typedef struct {
     float *dattended, *dqkv;     // (N, Q), (N, W) the gradients of attention's output and input
     float *delta, *dkv, *tiles;  // for moe/cpu/attention.h
     float *logits;               // (HEAD_ROWS, V)
-    float *per_token;            // (2, N) losses that are about to be summed
+    float *per_token;            // (3, N) losses that are about to be summed
     float *chunk_dw;             // for add_chunks
     int *order;                  // (N) for embedding_backward
     float *reduced;              // for reduce_scatter
     float *squares;              // the partial sums of a shard's squared norm
 
     // These serve variants.
+    MuonScratch muon;
     int *counted, *counted_targets;  // (N) the tokens that have a target, and those targets
     float *counted_x, *counted_dx;   // (N, C) their rows of the head's input, and of its gradient
     float *dshared_logits;           // (N)
@@ -1320,6 +1364,19 @@ static double counted_head_loss(Model *m, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: an evaluation may ask for each token's experts and loss.
+
+static void copy_routing(Batch batch, Routing r, size_t moe_layer, size_t K) {
+    size_t slots = batch.B * batch.T * K;
+    memcpy(batch.findings.ids + moe_layer * slots, r.ids, slots * sizeof *r.ids);
+    memcpy(batch.findings.gates + moe_layer * slots, r.gates, slots * sizeof *r.gates);
+}
+
+static void copy_losses(Batch batch, const float *losses) {
+    memcpy(batch.findings.losses, losses, batch_work(batch).targets * sizeof *losses);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // The model: embedding, layers, norm, head. `multiply` does nothing, except in Granite.
 
 // If `totals` is NULL, it computes no losses, and stops before the head. The test of gradients does not `choose`, so
@@ -1338,15 +1395,17 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals, bool choose) 
         if (!totals || !l->w.router.data) continue;
         size_t *load = totals->load + (i - c->dense_layers) * c->experts;
         router_losses(totals, load, m->s.per_token, l->routing, batch.B, batch.T, c);
+        if (batch.findings.ids) copy_routing(batch, l->routing, i - c->dense_layers, c->top_k);
         lap("router");
     }
     norm_forward(m, m->head_in, m->x, m->w.final_norm, N);
     multiply(m->head_in, 1 / c->logit_divisor, N, C, C);
     if (!totals) return;
-    if (m->plan->masked) totals->loss += counted_head_loss(m, batch);
+    if (batch.lengths) totals->loss += counted_head_loss(m, batch);
     else
         totals->loss += head_loss(m->dnormed, m->s.logits, m->s.per_token, m->head_in, m->w.head, batch.targets,
                                   batch.token_weight, batch.train, N, c->vocab, C);
+    if (batch.findings.losses) copy_losses(batch, m->s.per_token);
 }
 
 static void model_forward_and_loss(void *model, Batch batch, Totals *totals) {
@@ -1440,6 +1499,24 @@ static void adamw(float *w, float *gradient, float *m, float *v, size_t n, AdamR
     }
 }
 
+// Variant: step 3 for the tensors that Muon updates. No rank starts to iterate before all have sent what they must.
+static void muon(Model *m, Update update) {
+    FOR_TENSORS(t, m->plan->tensors) {
+        Slice owned = owned_slice(m->plan, t);
+        if (t->updater != MUON || !owned.count) continue;
+        muon_momentum(element(m, GRADIENTS, t, owned.first), element(m, ADAM_M, t, owned.first), owned.count, update);
+        post_cut_matrices(element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first), t, m->plan);
+        wait_for_messages();
+    }
+    FOR_TENSORS(t, m->plan->tensors) {
+        if (t->updater != MUON) continue;
+        FOR_STACKS(s, t, owned_slice(m->plan, t))
+            muon_update(element(m, WEIGHTS, t, s.slice.first), element(m, GRADIENTS, t, s.slice.first), s,
+                        owned_slice(m->plan, t), t->decay, update, m->s.muon);
+    }
+    lap("muon");
+}
+
 // Steps 3 and 4.
 static void model_optimizer_step(void *model, Update update) {
     Model *m = model;
@@ -1453,8 +1530,9 @@ static void model_optimizer_step(void *model, Update update) {
               element(m, ADAM_M, t, owned.first), element(m, ADAM_V, t, owned.first), owned.count,
               adam_rates(update, t->decay));
     }
-    flush_subnormals(false);
     lap("adamw");
+    if (m->c->tuning.muon) muon(m, update);
+    flush_subnormals(false);
     for (size_t i = 0; i < m->plan->sharding.bucket_count; i++) {
         const Bucket *b = &m->plan->sharding.buckets[i];
         all_gather(m->buckets[i][WEIGHTS], b->shard * sizeof(float), b->group);
@@ -1551,6 +1629,7 @@ static StepReport train_step(Run *run) {
                          .beta2 = o->beta2,
                          .eps = o->adam_eps,
                          .weight_decay = o->weight_decay,
+                         .momentum = o->momentum,
                          .clip_scale = o->clip > 0 ? fmin(1, o->clip / (norm + 1e-6)) : 1}; // as in clip_grad_norm_
         d.backend->optimizer_step(d.model, update);
         update_selection_bias(d, totals.load, (float)o->bias_rate);
@@ -1579,7 +1658,7 @@ static void train(Run *run) {
     while (run->progress.step < o->steps) {
         StepReport report = train_step(run);
         if (!report.finite) stop_diverged(run, describe_bad_step(run, &report).s);
-        log_step(&run->output.log, &run->progress, &report, o->steps);
+        log_step(&run->output.log, &run->progress, &report, o);
         if (report.targets) watch_loss(run, mean_loss(&report));
 
         size_t step = run->progress.step;
@@ -1597,9 +1676,10 @@ int main(int argc, char **argv) {
     const Options *o = &run.options;
     if (run_start(&run, argc, argv, &cpu_backend)) {
         if (o->steps) train(&run);
-        if (!o->steps && o->eval_every && run.data.validation.tokens) evaluate(&run);
+        if (!o->steps && o->eval_every) evaluate(&run);
         if (!o->steps && o->out) save(&run);
         end_training(&run);
+        write_trace(&run);
         sample(&run);
         export_model(&run);
     }

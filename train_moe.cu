@@ -50,6 +50,7 @@
 #include "moe/cuda/kv_cache.cuh"         // attention_with_cache, for sampling
 #include "moe/cuda/sort.cuh"             // sort_by_key and order_by_key, a stable counting sort
 #include "moe/cuda/nccl.cuh"             // all_gather, reduce_scatter and post_all_to_all
+#include "moe/cuda/muon.cuh"             // the other optimiser, a variant
 #include "moe/cuda/arena.cuh"            // the allocator of all the model's memory
 // clang-format on
 #include <vector>
@@ -551,6 +552,7 @@ struct Routing {
     float *gates;       // (N, K)
     int *counts;        // (B, E) how often each sequence chose each expert
     const int *lengths; // (B) as in a Batch, or null. Padding has the ids -1, and no part in the losses.
+    int *batch_counts;  // (E + 1) under --balance-scope batch, or null: see count_over_batch
 };
 
 // The arguments that the router's kernels share.
@@ -569,12 +571,22 @@ struct Router : Routing {
     __device__ bool is_padding(size_t n) const { return lengths && (int)n % T >= length(n); }
 
     // Returns E * f.
-    __device__ float relative_load(size_t n, int e) const { return count(n, e) * (E / ((float)length(n) * K)); }
+    __device__ float relative_load(size_t n, int e) const {
+        if (batch_counts) return batch_counts[e] * (E / ((float)batch_counts[E] * K));
+        return count(n, e) * (E / ((float)length(n) * K));
+    }
 
     // Returns one token's balancing loss, E * sum(f * p). The whole warp must call it.
     __device__ float balance_term(size_t n) const {
         float sum = 0;
         for (int e = lane(); e < E; e += WARP) sum += p(n, e) * relative_load(n, e);
+        return lanes_sum(sum);
+    }
+
+    // Returns -sum(p * log(p)), which is only logged. The whole warp must call it.
+    __device__ float entropy(size_t n) const {
+        float sum = 0;
+        for (int e = lane(); e < E; e += WARP) sum -= p(n, e) * (u(logits[n * E + e]) - lse[n].y);
         return lanes_sum(sum);
     }
 };
@@ -728,6 +740,26 @@ static void router_forward(Router r, float *partial_logits, const bf16 *x, const
     launch_with_shared(router_forward_kernel, ceil_div(r.N, WARPS), BLOCK, for_groups, r, partial_logits, bias);
 }
 
+static __global__ void batch_counts_kernel(Router r, const size_t *earlier, int tokens) {
+    for (int e = threadIdx.x; e < r.E; e += BLOCK) {
+        int count = (int)earlier[e];
+        for (size_t first = 0; first < r.N; first += r.T) count += r.count(first, e);
+        r.batch_counts[e] = count;
+    }
+    if (threadIdx.x == 0) r.batch_counts[r.E] = tokens;
+}
+
+// Variant: --balance-scope batch, under which f is each expert's share of the slots of all ranks, in the step's
+// micro-batches so far. `earlier` (E) has this rank's counts from those before this one, and `tokens` is how many it
+// has had with this one. Their sum goes after the counts.
+static void count_over_batch(Router r, const size_t *earlier, size_t tokens, size_t ranks) {
+    launch(batch_counts_kernel, 1, BLOCK, r, earlier, (int)tokens);
+    if (ranks == 1) return;
+    comm_wait_for_compute();
+    all_reduce(r.batch_counts, r.E + 1);
+    wait_for_comm("all-reduce");
+}
+
 static __global__ void router_losses_kernel(float *terms, bool add, size_t *load, Router r) {
     for (int e = threadIdx.x; blockIdx.x == 0 && e < r.E; e += BLOCK)
         for (size_t first = 0; first < r.N; first += r.T) load[e] += r.count(first, e);
@@ -735,18 +767,21 @@ static __global__ void router_losses_kernel(float *terms, bool add, size_t *load
     if (n >= r.N) return;
     const float balance = r.is_padding(n) ? 0 : r.balance_term(n);
     const float lse = r.is_padding(n) ? 0 : r.lse[n].x;
+    const float entropy = r.is_padding(n) ? 0 : r.entropy(n);
     if (lane() > 0) return;
     terms[n] = (add ? terms[n] : 0) + balance;
     terms[r.N + n] = (add ? terms[r.N + n] : 0) + lse * lse;
+    terms[2 * r.N + n] = (add ? terms[2 * r.N + n] : 0) + entropy;
 }
 
-// Adds one layer's losses to `terms` (2, N), and its counts to `load`. Only the last MoE layer sums the terms over the
+// Adds one layer's losses to `terms` (3, N), and its counts to `load`. Only the last MoE layer sums the terms over the
 // tokens, and adds them to the totals.
 static void router_losses(GpuTotals *totals, size_t *load, float *terms, Router r, size_t layer, size_t layers) {
     launch(router_losses_kernel, ceil_div(r.N, WARPS), BLOCK, terms, layer > 0, load + layer * r.E, r);
     if (layer + 1 < layers) return;
     add_to_total(&totals->aux_loss, terms, r.N, 1 / (double)layers);
     add_to_total(&totals->z_loss, terms + r.N, r.N, 1 / (double)layers);
+    add_to_total(&totals->entropy, terms + 2 * r.N, r.N, 1 / (double)layers);
 }
 
 // train_moe.c derives these four steps, which go by way of u = log(s).
@@ -1178,6 +1213,7 @@ struct ModelScratch {
     float *staging;         // values on their way from or to the host
 
     // These serve variants.
+    MuonScratch muon;
     float *dshared_gates;                // (N)
     bf16 *latent_q, *expanded, *kr;      // (N, Q), (N, expanded_width), (N, rope_dim); or in backward, their gradients
     bf16 *latent;                        // (N, the larger rank) on its way to its norm; or in backward, its gradient
@@ -1230,10 +1266,11 @@ struct Model : Parameters {
     int *inputs, *targets;    // (N)
     int *positions, *lengths; // (N), (B) under a plan that is masked
     Work work;                // how many tokens and targets this micro-batch has
+    size_t tokens_so_far;     // in this step's micro-batches on this rank
     bf16 *x, *head_in;        // (N, C) the last layer's output, and that normalised
     bf16 *dstream;            // (N, C) the gradient of the residual stream, as far back as backward has come
     bf16 *dnormed;            // (N, C) the gradient of the output of the norm that backward comes to next
-    float *router_terms;      // (2, N) each token's balancing loss and z-loss, summed over the layers so far
+    float *router_terms;      // (3, N) each token's balancing loss, z-loss and entropy, summed over the layers so far
     float *squares;           // (square_count) the squares of all buckets, one after another
     size_t square_count;
     GpuTotals *totals;
@@ -1954,6 +1991,21 @@ static void counted_head_loss(Model *m, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: an evaluation may ask for each token's experts and loss. Every layer still has its routing.
+
+static void copy_findings(Model *m, Batch batch) {
+    const Findings to = batch.findings;
+    const size_t slots = batch.B * batch.T * m->c->top_k;
+    for (size_t i = 0; to.ids && i < moe_layers(m->c); i++) {
+        const Routing &r = m->layers[m->c->dense_layers + i].routing;
+        copy(to.ids + i * slots, r.ids, slots);
+        copy(to.gates + i * slots, r.gates, slots);
+    }
+    if (to.losses) copy(to.losses, m->s.losses, m->work.targets);
+    wait_for_card(m);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // The model: embedding, layers, norm, head. `multiply` and `multiplied` do nothing, except in Granite.
 //
 // Each of the Backend's phases has a Watchdog, so that a run of several ranks ends with an error if one of them hangs.
@@ -1966,6 +2018,7 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
     batch = on_card(m, batch);
     m->sampling = !totals;
     m->training = batch.train;
+    m->tokens_so_far = (batch.train && m->accumulating ? m->tokens_so_far : 0) + m->work.tokens;
     timing.training = batch.train;
     timing.profile = m->plan->profile;
     lap(nullptr);
@@ -1978,15 +2031,18 @@ static void decoder_forward(Model *m, Batch batch, Totals *totals) {
         stream = attention_half_forward(m, l, stream, batch);
         stream = mlp_half_forward(m, l, stream, batch, true);
         if (!totals || !l->w.router) continue;
-        router_losses(m->totals, loads(m->totals), m->router_terms, router_of(l->routing, batch.B, batch.T, c),
-                      i - c->dense_layers, moe_layers(c));
+        const Router r = router_of(l->routing, batch.B, batch.T, c);
+        const size_t moe_layer = i - c->dense_layers;
+        if (r.batch_counts)
+            count_over_batch(r, loads(m->totals) + moe_layer * c->experts, m->tokens_so_far, m->plan->layout.ranks);
+        router_losses(m->totals, loads(m->totals), m->router_terms, r, moe_layer, moe_layers(c));
         lap("router");
     }
     await_weights(m, c->layers);
     norm_forward(m, m->head_in, m->x, stream, m->fp32.final_norm, N);
     multiply(m->head_in, 1 / c->logit_divisor, N, C);
     if (!totals) return;
-    if (m->plan->masked) counted_head_loss(m, batch);
+    if (batch.lengths) counted_head_loss(m, batch);
     else
         head_loss(&m->totals->loss, m->dnormed, m->dw.head, m->accumulating, m->s.logits, m->s.losses, m->head_in,
                   m->w.head, m->targets, batch.token_weight, batch.train, m->head_chunk, N, c->vocab, C);
@@ -1997,7 +2053,9 @@ static void model_forward_and_loss(void *model, Batch batch, Totals *totals) {
     Watchdog watchdog("a forward pass");
     m->host.caller_totals = totals;
     decoder_forward(m, batch, totals);
-    if (!batch.train) collect_totals(m);
+    if (batch.train) return;
+    collect_totals(m);
+    if (batch.findings.ids || batch.findings.losses) copy_findings(m, batch);
 }
 
 // The head's backward pass ran with the forward pass, and left its gradient in m->dnormed. All NCCL calls queue on one
@@ -2098,9 +2156,35 @@ static __global__ void adamw_kernel(float *w, bf16 *rounded, float *fp32, const 
     if (fp32) store(fp32 + i, weight);
 }
 
+// Variant: Muon's step starts with all its moments and its exchange, so that the ranks wait for each other only once.
+static void begin_muon(Model *m, Update update) {
+    FOR_TENSORS(t, m->plan->tensors) {
+        const auto [first, count] = owned_slice(m->plan, t);
+        if (t->updater == MUON && count)
+            muon_momentum(element(m, GRADIENTS, t, first), element(m, ADAM_M, t, first), count, update);
+    }
+    if (m->plan->layout.ranks == 1) return;
+    comm_wait_for_compute();
+    FOR_TENSORS(t, m->plan->tensors) {
+        if (t->updater != MUON) continue;
+        float *held = element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first);
+        nccl_group([&] { post_cut_matrices(held, t, m->plan); });
+    }
+    wait_for_comm("muon's exchange");
+}
+
+static void muon(Model *m, const Tensor *t, Update update) {
+    FOR_STACKS(s, t, owned_slice(m->plan, t)) {
+        const Slice ours = intersect(s.slice, owned_slice(m->plan, t));
+        muon_update(element(m, WEIGHTS, t, ours.first), bf16_copy(m, t, ours.first),
+                    element(m, GRADIENTS, t, s.slice.first), s, ours, t->decay, update, m->s.muon);
+    }
+}
+
 static void update_bucket(Model *m, size_t bucket, Update update) {
     for (const Tensor *t : m->buckets[bucket].tensors) {
         const auto [first, count] = owned_slice(m->plan, t);
+        if (t->updater == MUON) muon(m, t, update);
         if (t->updater != ADAMW || !count) continue;
         launch(adamw_kernel, ceil_div(count, 8 * BLOCK), BLOCK, element(m, WEIGHTS, t, first), bf16_copy(m, t, first),
                t->precision == IN_FP32 ? fp32_copy(m, t, first) : nullptr, element(m, GRADIENTS, t, first),
@@ -2118,13 +2202,14 @@ static void model_optimizer_step(void *model, Update update) {
     m->accumulating = false;
     for (Layer &l : m->layers) l.is_split = false;
     lap(nullptr);
+    if (m->c->tuning.muon) begin_muon(m, update);
     for (size_t bucket : {embedding_bucket(m->c->layers), dense_bucket(0), expert_bucket(0)}) {
         update_bucket(m, bucket, update);
         if (m->stale) gather_weights(m, bucket);
     }
     for (size_t bucket = dense_bucket(1); bucket < m->buckets.size(); bucket++)
         if (bucket != embedding_bucket(m->c->layers)) update_bucket(m, bucket, update);
-    lap("adamw");
+    lap(m->c->tuning.muon ? "muon, adamw" : "adamw");
     if (m->plan->profile) wait_for_card(m); // otherwise the last step's laps would never be read
 }
 

@@ -3,7 +3,8 @@
 zcat /usr/share/dictd/gcide.dict.dz > gcide.txt    # from Debian's dict-gcide
 python dev/tools/compare.py gcide.txt --out runs/compare
 
-It goes on where it was stopped. Further flags go to every run. The part `experts` is timed, so leave the machine idle.
+It goes on where it was stopped. Further flags go to every run. The parts `experts` and `muon` are timed, so leave the
+machine idle.
 """
 
 import argparse
@@ -27,6 +28,7 @@ BALANCING = {
     "auxiliary loss": "--aux-loss 0.01 --bias-rate 0",
     "selection bias": "--aux-loss 0 --bias-rate 0.001",
 }
+RATES = (0.002, 0.004, 0.008)  # the default is 0.0039
 Arms = dict[str, list[Records]]  # for each kind of run, the log of each seed
 Curve = tuple[list[float], list[float]]
 
@@ -87,6 +89,29 @@ def compare_balancing(a: argparse.Namespace) -> Arms:
     return arms
 
 
+def compare_optimizers(a: argparse.Namespace) -> Arms:
+    """Each optimiser gets the rate that is best under the first seed. Each length is a run with its own schedule."""
+    arms: Arms = {}
+    tried: Arms = {}
+    for optimizer, shares in (("adamw", [1.0]), ("muon", [0.7, 0.5])):
+        for share in shares:
+            steps = max(round(share * a.steps), 1)
+            runs = {
+                rate: (f"{optimizer}, {steps} steps, lr {rate}", f"--optimizer {optimizer} --lr {rate}")
+                for rate in a.rates
+            }
+            if share == shares[0]:
+                losses = {
+                    rate: last_loss(train(a, tried, name, a.seeds[0], flags, steps))
+                    for rate, (name, flags) in runs.items()
+                }
+            name, flags = runs[min(losses, key=losses.__getitem__)]
+            for seed in a.seeds:
+                train(a, arms, name, seed, flags, steps)
+    print_table(tried, {"Validation loss": (last_loss, ".3f")})
+    return arms
+
+
 def print_table(arms: Arms, columns: dict[str, tuple[Callable[[Records], float], str]]) -> None:
     """A cell has the mean, and then each seed's."""
     print(f"\n| Model | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
@@ -131,7 +156,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path, help="tens of MB, so that no run sees any of it twice")
     parser.add_argument("--out", type=Path, default=Path("runs/compare"))
-    parser.add_argument("--only", choices=("experts", "balancing"))
+    parser.add_argument("--only", choices=("experts", "balancing", "muon"))
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="those that the part `muon` tries")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--programs", type=Path, default=Path(__file__).resolve().parents[2])
@@ -147,15 +173,20 @@ def main() -> None:
     plt.switch_backend("agg")
     loss = {"Validation loss": (last_loss, ".3f")}
     loss_panel = (by_tokens, "millions of tokens", "validation loss")
-    if a.only != "balancing":
+    time_panel = (by_time, "seconds of training", "validation loss")
+    cost = {"Steps": (lambda log: len(seconds(log)), ".0f"), "Seconds": (lambda log: seconds(log)[-1], ".0f")}
+    if a.only in (None, "experts"):
         arms = compare_experts(a)
-        cost = {"Steps": (lambda log: len(seconds(log)), ".0f"), "Seconds": (lambda log: seconds(log)[-1], ".0f")}
         print_table(arms, loss | cost)
-        draw(a.out / "moe_and_dense.png", arms, [loss_panel, (by_time, "seconds of training", "validation loss")])
-    if a.only != "experts":
+        draw(a.out / "moe_and_dense.png", arms, [loss_panel, time_panel])
+    if a.only in (None, "balancing"):
         arms = compare_balancing(a)
         print_table(arms, loss | {"`max_load`": (late_load, ".2f"), "Starved experts": (starved, ".0f")})
         draw(a.out / "balancing.png", arms, [loss_panel, (load_by_step, "step", "max_load")])
+    if a.only in (None, "muon"):
+        arms = compare_optimizers(a)
+        print_table(arms, loss | cost)
+        draw(a.out / "muon.png", arms, [loss_panel])
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ static Entry upcycled_entry(Entry e, size_t expert, const Config *c, const Confi
 // The entries of a file
 
 static bool is_stored(const Tensor *t, const Config *stored, State state) {
-    if (t->role != BASE || (state != WEIGHTS && t->updater != ADAMW)) return false;
+    if (t->role != BASE || !has_state(t, state)) return false;
     if (IS_TENSOR(t, router_bias)) return stored->selection_bias;
     return stored->experts || !(IS_TENSOR(t, router) || IS_TENSOR(t, shared_gate));
 }
@@ -386,10 +386,9 @@ static void write_state(Device d, State state, const char *folder, const char *n
 
 // Estimates the bytes that a checkpoint has of a state, allowing 128 for each entry in the header.
 static size_t state_file_size(const Plan *plan, State state) {
-    const bool only_trained = state != WEIGHTS || plan->config.tuning.lora_rank;
     size_t bytes = 0;
     FOR_TENSORS(t, plan->tensors) {
-        if (only_trained && t->updater == FROZEN) continue;
+        if (!has_state(t, state) || (plan->config.tuning.lora_rank && t->role == BASE)) continue;
         FOR_MATRICES(m, t) bytes += m.slice.count * sizeof(float) + 128;
     }
     return bytes;

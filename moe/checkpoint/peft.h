@@ -116,14 +116,14 @@ static void write_targets(FILE *f, const Plan *plan, const Config *stored, bool 
     Words listed = {0};
     fputc('[', f);
     FOR_ADAPTER_TENSORS(t, plan)
-    FOR_MATRICES(m, t) {
-        if (m.expert > 0 || (t->place == PER_EXPERT) != of_experts) break;
-        const Text module = adapted_module(stored, t, m.name);
-        const char *parameter = !of_experts ? "" : adapts_expert_down(t) ? ".down_proj" : ".gate_up_proj";
-        const Text name = text("%s%s", strchr(module.s + strlen("model.layers."), '.') + 1, parameter);
-        if (!add_word(&listed, name.s, strlen(name.s))->value++)
-            fprintf(f, "%s\"%s\"", listed.count > 1 ? ", " : "", name.s);
-    }
+        FOR_MATRICES(m, t) {
+            if (m.expert > 0 || (t->place == PER_EXPERT) != of_experts) break;
+            const Text module = adapted_module(stored, t, m.name);
+            const char *parameter = !of_experts ? "" : adapts_expert_down(t) ? ".down_proj" : ".gate_up_proj";
+            const Text name = text("%s%s", strchr(module.s + strlen("model.layers."), '.') + 1, parameter);
+            if (!add_word(&listed, name.s, strlen(name.s))->value++)
+                fprintf(f, "%s\"%s\"", listed.count > 1 ? ", " : "", name.s);
+        }
     fputc(']', f);
     words_free(&listed);
 }

@@ -6,6 +6,7 @@
 #include "moe/cpu/arena.h"
 #include "moe/cpu/attention.h"
 #include "moe/cpu/gemm.h"
+#include "moe/cpu/muon.h"
 #include "moe/cpu/parameter.h"
 #include "moe/cpu/tensor_collectives.h"
 #include "moe/model/backend.h"
@@ -26,8 +27,9 @@ static Parameter *parameter_of(const Model *m, const Tensor *t) {
 static float *element(const Model *m, State state, const Tensor *t, size_t first) {
     const Placement *p = &m->plan->sharding.of[t->index];
     if (t->updater == FROZEN) return parameter_of(m, t)->data + (first - p->held.first);
+    if (state == ADAM_V) return m->buckets[p->bucket][ADAM_V] + p->second_moment + (first - p->owned.first);
     size_t at = p->offset + first - p->held.first;
-    if (state == ADAM_M || state == ADAM_V) at -= own_shard(&m->plan->sharding.buckets[p->bucket]).first;
+    if (state == ADAM_M) at -= own_shard(&m->plan->sharding.buckets[p->bucket]).first;
     return m->buckets[p->bucket][state] + at;
 }
 
@@ -53,11 +55,17 @@ static void allocate_buckets(Model *m) {
         if (!plan->train) continue;
         m->buckets[i][GRADIENTS] = arena_take(&m->arena, FOR_GRADIENTS, bucket_size(b));
         m->buckets[i][ADAM_M] = arena_take(&m->arena, FOR_OPTIMIZER, b->shard);
-        m->buckets[i][ADAM_V] = arena_take(&m->arena, FOR_OPTIMIZER, b->shard);
+        m->buckets[i][ADAM_V] = arena_take(&m->arena, FOR_OPTIMIZER, b->second_moments);
         largest_shard = max_size(largest_shard, b->shard);
     }
     m->s.squares = scratch(m, ceil_div(largest_shard, NORM_CHUNK));
     m->s.reduced = scratch(m, plan->layout.ranks > 1 ? min_size(largest_shard, REDUCE_CHUNK) : 0);
+
+    const MuonScratchSize muon = muon_scratch_size(plan);
+    m->s.muon = (MuonScratch){.x = scratch(m, muon.elements),
+                              .gram = scratch(m, muon.grams),
+                              .square = scratch(m, muon.grams),
+                              .offsets = scratch(m, muon.matrices ? muon.matrices + 1 : 0)};
 }
 
 // A frozen tensor is in no bucket, and has neither a gradient nor moments.
@@ -155,6 +163,7 @@ static void allocate_activations(Model *m) {
         }
         if (m->plan->train || i == 0) l->x = activation(m, N * C);
         l->routing.ids = activation(m, N * c->top_k);
+        l->routing.batch_counts = m->plan->balances_batch ? activation(m, c->experts + 1) : NULL;
         l->traffic = activation(m, ep * ep * sizeof(Traffic) / sizeof(int));
     }
     m->x = activation(m, N * C);
@@ -176,7 +185,7 @@ static void allocate_scratch(Model *m) {
     m->s.y = scratch(m, R * C);
     m->s.tiles = scratch(m, thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
     m->s.logits = scratch(m, m->plan->only_samples ? 0 : min_size(N, HEAD_ROWS) * c->vocab);
-    m->s.per_token = scratch(m, 2 * N);
+    m->s.per_token = scratch(m, 3 * N);
     m->s.destinations = scratch(m, sent_tokens);
     m->s.sent = allocate_token_buffers(m, sent_tokens);
     m->s.received = allocate_token_buffers(m, received_tokens);

@@ -59,16 +59,16 @@ static void adapter_forward(Gemm g, const Adapter *lora) {
 static void adapter_backward_input(Gemm g, const Adapter *lora) {
     const size_t rank = lora->rank, width = lora->width;
     FOR_ADAPTED_PARTS(part, lora)
-    gemm(grouped_like(&g, (Gemm){.form = A_B,
-                                 .c = lora->u + part.part * rank,
-                                 .a = g.a + part.slice.first / rank,
-                                 .b = lora->b + part.slice.first,
-                                 .m = g.m,
-                                 .n = rank,
-                                 .k = part.rows,
-                                 .a_rows = g.a_rows,
-                                 .a_pitch = g.k,
-                                 .c_pitch = width}));
+        gemm(grouped_like(&g, (Gemm){.form = A_B,
+                                     .c = lora->u + part.part * rank,
+                                     .a = g.a + part.slice.first / rank,
+                                     .b = lora->b + part.slice.first,
+                                     .m = g.m,
+                                     .n = rank,
+                                     .k = part.rows,
+                                     .a_rows = g.a_rows,
+                                     .a_pitch = g.k,
+                                     .c_pitch = width}));
     scale_row(lora->u, lora->scale, g.m * width);
     gemm(grouped_like(
         &g, (Gemm){.form = A_B, .c = g.c, .a = lora->u, .b = lora->a, .m = g.m, .n = g.n, .k = width, .add = g.add}));
@@ -82,14 +82,14 @@ static void adapter_backward_weights(Gemm g, const Adapter *lora) {
         (Gemm){
             .form = AT_B, .c = lora->da, .a = lora->u, .b = g.b, .m = width, .n = g.n, .k = g.k, .b_rows = g.b_rows}));
     FOR_ADAPTED_PARTS(part, lora)
-    gemm(grouped_like(&g, (Gemm){.form = AT_B,
-                                 .c = lora->db + part.slice.first,
-                                 .a = g.a + part.slice.first / rank,
-                                 .b = lora->t + part.part * rank,
-                                 .m = part.rows,
-                                 .n = rank,
-                                 .k = g.k,
-                                 .a_rows = g.a_rows,
-                                 .a_pitch = g.m,
-                                 .b_pitch = width}));
+        gemm(grouped_like(&g, (Gemm){.form = AT_B,
+                                     .c = lora->db + part.slice.first,
+                                     .a = g.a + part.slice.first / rank,
+                                     .b = lora->t + part.part * rank,
+                                     .m = part.rows,
+                                     .n = rank,
+                                     .k = g.k,
+                                     .a_rows = g.a_rows,
+                                     .a_pitch = g.m,
+                                     .b_pitch = width}));
 }

@@ -33,6 +33,7 @@ static float *element(Model *m, State state, const Tensor *t, size_t first) {
     const Placement &p = m->plan->sharding.of[t->index];
     if (t->updater == FROZEN && t->precision == IN_FP32) return fp32_copy(m, t, first);
     if (t->updater == FROZEN) return m->frozen[t->index].exact + (first - p.owned.first);
+    if (state == ADAM_V) return m->buckets[p.bucket].states[ADAM_V] + p.second_moment + (first - p.owned.first);
     size_t origin = state == GRADIENTS ? 0 : own_shard(&m->plan->sharding.buckets[p.bucket]).first;
     return m->buckets[p.bucket].states[state] + (p.offset + first - p.held.first - origin);
 }
@@ -233,7 +234,7 @@ static void send_tokens(Model *m, Batch batch) {
     send(m->inputs, batch.inputs, N);
     send(m->positions, batch.positions, N);
     send(m->lengths, batch.lengths, batch.B);
-    if (m->plan->masked && batch.targets) send_counted(m, batch);
+    if (batch.lengths) send_counted(m, batch);
     else send(m->targets, batch.targets, N);
 }
 
@@ -254,6 +255,7 @@ static GpuTotals collect_totals(Model *m) {
         t->loss += totals->loss;
         t->aux_loss += totals->aux_loss;
         t->z_loss += totals->z_loss;
+        t->entropy += totals->entropy;
         for (size_t i = 0; i < moe_layers(m->c) * m->c->experts; i++) t->load[i] += loads(totals)[i];
     }
     m->host.caller_totals = nullptr;

@@ -41,3 +41,17 @@ static void matmul(GemmForm form, Result *c, bool add, const bf16 *a, const bf16
                    float alpha = 1) {
     matmul<Result>(form, {c, n}, add, {a, form == AT_B ? m : k}, {b, form == A_BT ? k : n}, m, n, k, alpha);
 }
+
+// The same for `count` products, whose matrices lie one after another.
+template <class Result>
+static void batched_matmul(GemmForm form, Result *c, const bf16 *a, const bf16 *b, size_t count, size_t m, size_t n,
+                           size_t k) {
+    const float alpha = 1, beta = 0;
+    const size_t a_pitch = form == AT_B ? m : k, b_pitch = form == A_BT ? k : n;
+    CUDA(cublasGemmStridedBatchedEx(gpu.blas, form == A_BT ? CUBLAS_OP_T : CUBLAS_OP_N,
+                                    form == AT_B ? CUBLAS_OP_T : CUBLAS_OP_N, (int)n, (int)m, (int)k, &alpha, b,
+                                    CUDA_R_16BF, (int)b_pitch, (long long)(n * k), a, CUDA_R_16BF, (int)a_pitch,
+                                    (long long)(m * k), &beta, c, sizeof(Result) == 2 ? CUDA_R_16BF : CUDA_R_32F,
+                                    (int)n, (long long)(m * n), (int)count, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    timing.flops += 2. * (double)(count * m * n * k);
+}

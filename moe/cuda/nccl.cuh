@@ -96,6 +96,11 @@ static void broadcast(float *values, size_t count, size_t from, Group g) {
     NCCL(ncclBroadcast(values, values, count, ncclFloat32, (int)from, comm_of(g), gpu.comm));
 }
 
+// Sums the counts over all ranks.
+static void all_reduce(int *counts, size_t count) {
+    NCCL(ncclAllReduce(counts, counts, count, ncclInt32, ncclSum, nccl.everyone, gpu.comm));
+}
+
 // Empty messages are posted too, as PyTorch does. Without them, NCCL before 2.28.7 may hang in a group across machines.
 static void post_transfer(Transfer transfer, size_t peer, Group g, Overlap overlap) {
     ncclComm_t comm = overlap == EXPOSED && nccl.exposed ? nccl.exposed : comm_of(g);
@@ -111,6 +116,7 @@ template <class Post> static void nccl_group(Post) {}
 static void reduce_scatter(float *, size_t, Group) {}
 static void all_gather(void *, size_t, Group) {}
 static void broadcast(float *, size_t, size_t, Group) {}
+static void all_reduce(int *, size_t) {}
 static void post_transfer(Transfer, size_t, Group, Overlap) {}
 #endif
 

@@ -9,6 +9,13 @@
 
 enum { NO_TARGET = -1 }; // the target of a token that does not count in the loss
 
+// What a forward pass found for each token, in the host's memory. Either `losses` or the other two may be NULL.
+typedef struct {
+    float *losses; // one for each token that has a target, in their order
+    int *ids;      // (MoE layers, B, T, K) the chosen experts, best first; -1 for padding
+    float *gates;  // (MoE layers, B, T, K)
+} Findings;
+
 // One micro-batch of one rank.
 typedef struct {
     const int *inputs, *targets; // (B, T)
@@ -21,9 +28,10 @@ typedef struct {
     // Under a plan that is `masked`, a sequence may be several documents or examples, and then padding. Padding has the
     // input 0, the position 0 and NO_TARGET, and is sent to no expert.
     const int *positions; // (B, T) each token's place in its document, outside which it sees nothing; or NULL
-    const int *lengths;   // (B) the tokens of each sequence before its padding; or NULL
+    const int *lengths;   // (B) the tokens of each sequence before its padding; or NULL if every token has a target
 
-    size_t past; // in sampling, how many earlier tokens of the sequence are in the KV cache
+    size_t past;       // in sampling, how many earlier tokens of the sequence are in the KV cache
+    Findings findings; // an evaluation may ask for these
 } Batch;
 
 // How much work some batches are, from which their FLOPs follow. Padding is not counted.
@@ -53,9 +61,9 @@ static inline double training_flops(const Config *c, Work work) {
            (double)attention_lengths(work) * (double)attention_flops(c, 1);
 }
 
-// Sums over tokens, so that micro-batches add up. The router's losses are means over the MoE layers.
+// Sums over tokens, so that micro-batches add up. The router's losses and entropy are means over the MoE layers.
 typedef struct {
-    double loss, aux_loss, z_loss;
+    double loss, aux_loss, z_loss, entropy;
     size_t *load; // (MoE layers, E) how often each expert was chosen
 } Totals;
 
@@ -75,8 +83,8 @@ typedef struct {
     void (*backward)(void *model, Batch batch);
     // Sums the gradients over the ranks. Returns the squared norm of the part that this rank owns.
     double (*reduce_gradients)(void *model);
-    // Applies AdamW to the part that this rank owns, all-gathers the new weights, and ends the step. A GPU finishes
-    // that all-gather during its next forward pass.
+    // Applies the optimiser to the part that this rank owns, all-gathers the new weights, and ends the step. A GPU
+    // finishes that all-gather during its next forward pass.
     void (*optimizer_step)(void *model, Update update);
     // Writes the V logits of the token that follows a batch of one sequence, or of none. The KV cache has the keys and
     // values of the batch's `past` tokens, and gains its own. A batch that has a past is one token.

@@ -32,13 +32,14 @@ typedef enum {
 } ModelPart;
 #define MODEL_PARTS "embedding|attention|router|experts|mlp|norms|head"
 
-// Which weights a run trains. It is all zero if that is all of them.
+// Which weights a run trains, and how. It is all zero if AdamW trains all of them.
 typedef struct {
     bool frozen[NUM_PARTS];
     bool adapted[NUM_PARTS]; // LoRA gives these parts' matrices adapters
     size_t lora_rank;
     double lora_alpha;
     bool keeps_bf16; // the frozen matrices came in bf16, and stay so
+    bool muon;       // Muon updates the matrices of attention and the MLPs
 } Tuning;
 
 typedef struct {

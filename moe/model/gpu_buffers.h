@@ -10,6 +10,7 @@
 #include "moe/model/config.h"
 #include "moe/model/dispatch.h"
 #include "moe/model/gpu_sizes.h"
+#include "moe/model/muon.h"
 #include "moe/model/plan.h"
 #include "moe/model/rope.h"
 #include "moe/model/sharding.h"
@@ -55,12 +56,13 @@ static inline RowSizes row_sizes(const Plan *plan) {
     X(b.states[WEIGHTS],   4,    FOR_WEIGHTS,   true,      shard)      \
     X(b.states[GRADIENTS], 4,    FOR_GRADIENTS, train,     whole)      \
     X(b.states[ADAM_M],    4,    FOR_OPTIMIZER, train,     shard)      \
-    X(b.states[ADAM_V],    4,    FOR_OPTIMIZER, train,     shard)
+    X(b.states[ADAM_V],    4,    FOR_OPTIMIZER, train,     second_moments)
 // clang-format on
 
 static inline BufferList bucket_buffers(const Plan *plan, size_t bucket) {
     const size_t whole = bucket_size(&plan->sharding.buckets[bucket]);
     const size_t shard = plan->sharding.buckets[bucket].shard;
+    const size_t second_moments = plan->sharding.buckets[bucket].second_moments;
     const bool train = plan->train;
     return (BufferList){{BUCKET_BUFFERS(AS_BUFFER)}};
 }
@@ -118,6 +120,7 @@ static inline bool layers_share_activations(const Plan *plan) { return plan->rec
     X(l.expert_h,        2,    FOR_ACTIVATIONS, own_rows,              R * 2 * c->expert_dim)             \
     /* Variants */                                                                                        \
     X(l.shared_gates,    4,    FOR_ACTIVATIONS, own && c->shared_gate, N)                                 \
+    X(l.routing.batch_counts, 4, FOR_ACTIVATIONS, moe && plan->balances_batch, E + 1)                     \
     X(l.q_latent,        2,    FOR_ACTIVATIONS, own,                   N * c->q_rank)                     \
     X(l.q_normed,        2,    FOR_ACTIVATIONS, own,                   N * c->q_rank)                     \
     X(l.kv_latent,       2,    FOR_ACTIVATIONS, own,                   N * c->kv_rank)                    \
@@ -157,7 +160,7 @@ enum { TOTAL = sizeof(GpuTotals) };
     X(m->x,                   2,     FOR_ACTIVATIONS, true,            N * C)                           \
     X(m->head_in,             2,     FOR_ACTIVATIONS, true,            N * C)                           \
     X(m->totals,              TOTAL, FOR_SCRATCH,     true,            totals_length(c))                \
-    X(m->router_terms,        4,     FOR_SCRATCH,     true,            2 * N)                           \
+    X(m->router_terms,        4,     FOR_SCRATCH,     true,            3 * N)                           \
     X(m->attention.workspace, 1,     FOR_SCRATCH,     true,            workspace)                       \
     X(s.staging,              4,     FOR_SCRATCH,     true,            staged)                          \
     X(s.branch,               2,     FOR_SCRATCH,     true,            N * C)                           \
@@ -199,6 +202,12 @@ enum { TOTAL = sizeof(GpuTotals) };
     X(s.lora_t,               2,     FOR_SCRATCH,     true,            thin)                            \
     X(s.lora_u,               2,     FOR_SCRATCH,     train,           thin)                            \
     X(s.lora_down_u,          2,     FOR_SCRATCH,     train,           thin)                            \
+    /* Muon */                                                                                          \
+    X(s.muon.x[0],           2,     FOR_SCRATCH,     true,            muon.elements)                    \
+    X(s.muon.x[1],           2,     FOR_SCRATCH,     true,            muon.elements)                    \
+    X(s.muon.gram,           2,     FOR_SCRATCH,     true,            muon.grams)                       \
+    X(s.muon.square,         4,     FOR_SCRATCH,     true,            muon.grams)                       \
+    X(s.muon.squares,        4,     FOR_SCRATCH,     true,            muon.matrices * MUON_NORM_PARTS)  \
     /* Expert parallelism */                                                                            \
     X(s.destinations,         4,     FOR_SCRATCH,     true,            sent)                            \
     X(s.traffic,              8,     FOR_SCRATCH,     ep > 1,          ep * ep)                         \
@@ -229,6 +238,7 @@ static inline BufferList model_buffers(const Plan *plan) {
     const size_t head_tokens = min_size(N, head_rows(V, plan->roomy));
     const size_t squares = count_squares(plan, plan->sharding.bucket_count);
     const size_t gated = c->shared_gate ? N : 0;
+    const MuonScratchSize muon = muon_scratch_size(plan);
 
     // A buffer with several uses is as long as the largest needs.
     const size_t params = max_size(plan->tensors.params, c->tuning.lora_rank ? plan->tensors.trained_params : 0);

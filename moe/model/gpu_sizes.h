@@ -27,7 +27,7 @@ static inline size_t head_rows(size_t V, bool roomy) {
 
 // The card's own Totals, which stay there until the host collects them. The experts' loads follow it in memory.
 typedef struct {
-    double loss, aux_loss, z_loss;
+    double loss, aux_loss, z_loss, entropy;
     double squares; // the squared norm of this rank's part of the gradient
 } GpuTotals;
 
@@ -121,7 +121,7 @@ static inline bool can_store_ds(const Config *c, size_t T) {
 // are estimated to do 80 to 100 FLOPs in the time that it moves a byte, so storing pays for heads of 128. For most
 // cards with GDDR the estimate is 140 or more, so there it does not.
 static inline AttentionRoute attention_route(const Plan *plan) {
-    if (!plan->train || plan->masked) return RECOMPUTED_DS; // the other routes know nothing of documents
+    if (!plan->train || plan->trains_masked) return RECOMPUTED_DS; // the other routes know nothing of documents
     if (plan->kernels.attention == ATTENTION_CUDNN) return BY_CUDNN;
     const Plan *real = plan->stands_for ? plan->stands_for : plan; // the check at start takes the run's own route
     const bool has_gddr = real->arch == 86 || real->arch == 89 || real->arch >= 120;

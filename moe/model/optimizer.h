@@ -7,13 +7,14 @@
 
 typedef enum { USE_ADAMW, USE_MUON } Optimizer;
 
-// The arrays that a tensor has in training. All are fp32.
+// The arrays that a tensor has in training. All are fp32. Muon keeps its one moment as ADAM_M.
 typedef enum { WEIGHTS, GRADIENTS, ADAM_M, ADAM_V, NUM_STATES } State;
 
 // The settings of one optimiser step.
 typedef struct {
     size_t step; // counted from 1
     double lr, beta1, beta2, eps, weight_decay;
+    double momentum;   // Muon's
     double clip_scale; // gradient clipping multiplies every gradient by this first
 } Update;
 

@@ -15,7 +15,9 @@ typedef struct Plan {
     bool train;                  // without it, there are no gradients or moments
     bool only_samples;           // there is no data, so no loss is ever computed
     bool recompute;
-    bool masked;             // its batches have positions and lengths, and may have NO_TARGET
+    bool masked;             // some of its batches have positions and lengths, and may have NO_TARGET
+    bool trains_masked;      // its training batches may be among those
+    bool balances_batch;     // --balance-scope batch
     double aux_loss, z_loss; // the weights of the router's losses in the objective
     size_t step_batch;       // the sequences that a rank takes in a whole step
     Kernels kernels;         // of a GPU

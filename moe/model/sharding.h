@@ -49,8 +49,9 @@ static inline Group expert_replicas(Layout l) {
 
 // Tensors laid end to end, so that one collective serves them all.
 typedef struct {
-    Group group;  // the ranks that hold it, of which member i owns shard i
-    size_t shard; // the elements in each shard; the bucket is padded at its end to make them equal
+    Group group;           // the ranks that hold it, of which member i owns shard i
+    size_t shard;          // the elements in each shard; the bucket is padded at its end to make them equal
+    size_t second_moments; // how many of them a shard may need; under Muon, few
 } Bucket;
 
 static inline size_t bucket_size(const Bucket *b) { return b->shard * b->group.size; }
@@ -71,9 +72,10 @@ static inline size_t bucket_of_tensor(const Tensor *t, size_t layers) {
 // Where one tensor is on this rank. Both slices count elements from the start of the whole tensor.
 typedef struct {
     size_t bucket;
-    size_t offset; // in the bucket, of the first element that is held
-    Slice held;    // this rank has these weights and gradients
-    Slice owned;   // and of those it updates these, has their moments, and saves them; it may be empty
+    size_t offset;        // in the bucket, of the first element that is held
+    Slice held;           // this rank has these weights and gradients
+    Slice owned;          // and of those it updates these, has their moments, and saves them; it may be empty
+    size_t second_moment; // the place of the first owned element among its shard's second moments
 } Placement;
 
 // Returns the elements of a tensor that lie within a range of its bucket.
@@ -114,7 +116,6 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
         const Group group = has_experts ? expert_replicas(layout) : everyone(layout);
         s.buckets[b] = (Bucket){.group = group, .shard = round_up(ceil_div(filled[b], group.size), TENSOR_ALIGNMENT)};
     }
-    free(filled);
 
     // A frozen tensor takes no place in its bucket. Its holders still own a share each, which they save.
     FOR_TENSORS(t, *tensors) {
@@ -124,6 +125,18 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
         const Slice own_share = {.first = p->held.first + b->group.me * share, .count = share};
         p->owned = t->updater == FROZEN ? intersect(p->held, own_share) : tensor_slice_within(p, own_shard(b));
     }
+
+    // Muon's tensors have no second moment. Every rank has room for as many of those as any rank may own.
+    memset(filled, 0, bucket_count * sizeof *filled);
+    FOR_TENSORS(t, *tensors) {
+        if (t->updater == FROZEN || t->updater == MUON) continue;
+        Placement *p = &s.of[t->index];
+        Bucket *b = &s.buckets[p->bucket];
+        p->second_moment = filled[p->bucket];
+        filled[p->bucket] += round_up(p->owned.count, TENSOR_ALIGNMENT);
+        b->second_moments = min_size(b->second_moments + round_up(p->held.count, TENSOR_ALIGNMENT), b->shard);
+    }
+    free(filled);
     return s;
 }
 

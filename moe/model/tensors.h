@@ -2,6 +2,7 @@
 #pragma once
 #include "moe/base/base.h"
 #include "moe/model/config.h"
+#include "moe/model/optimizer.h"
 
 // How many copies a model has: one outside the layers, one in each layer, or one in each expert of each layer.
 typedef enum { OUTER, PER_LAYER, PER_EXPERT } Place;
@@ -22,6 +23,7 @@ typedef enum { IN_BF16, IN_FP32 } Precision;
 // What changes a tensor in training.
 typedef enum {
     ADAMW,          // from its gradient
+    MUON,           // likewise; under --optimizer muon, it replaces ADAMW in the layers' tensors that are IN_BF16
     LOAD_BALANCING, // update_selection_bias in train_moe.c, from the experts' loads; it has no gradient or moments
     FROZEN,         // nothing, under --freeze or --lora; it has neither, and is in no bucket
 } Updater;
@@ -130,7 +132,7 @@ typedef struct {
     Tensor *at;
     size_t count;
     size_t params, active_params; // of the model without any adapters, and those of them that one token meets
-    size_t trained_params;        // that AdamW updates, with the adapters
+    size_t trained_params;        // that the optimiser updates, with the adapters
 } Tensors;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): t is the name of the variable that it declares
@@ -153,12 +155,19 @@ typedef struct {
      cols,                                                                          \
      {__VA_ARGS__}},
 
+static inline bool is_optimized(const Tensor *t) { return t->updater == ADAMW || t->updater == MUON; }
+
+static inline bool has_state(const Tensor *t, State state) {
+    return state == WEIGHTS || (state == ADAM_V ? t->updater == ADAMW : is_optimized(t));
+}
+
 static inline void append_tensor(Tensors *list, Tensor t, const Config *c) {
+    if (c->tuning.muon && t.updater == ADAMW && t.precision == IN_BF16 && t.place != OUTER) t.updater = MUON;
     t.size = 0;
     for (size_t part = 0; part < MAX_PARTS; part++) t.size += t.count * t.parts[part].rows * t.cols;
     t.index = list->count;
     list->at[list->count++] = t;
-    if (t.updater == ADAMW) list->trained_params += t.size;
+    if (is_optimized(&t)) list->trained_params += t.size;
     if (t.role != BASE || IS_TENSOR(&t, router_bias)) return;
     list->params += t.size;
     list->active_params += t.place == PER_EXPERT ? t.size / t.count * c->top_k : t.size;

@@ -96,6 +96,15 @@ static void print_changed_flags(const Run *run) {
     print_changes(o, &before);
 }
 
+static void print_questions(const Run *run) {
+    const Questions *q = &run->questions;
+    if (!q->list.count) return;
+    say(stdout, "questions   %s: %zu, with %zu endings", run->options.eval_choices, q->list.count, q->examples.count);
+    if (q->cut)
+        printf("warning     %zu of those endings lose the start of their context; --seq-len %zu holds all\n", q->cut,
+               q->longest);
+}
+
 static void print_banner(const Run *run) {
     const Options *o = &run->options;
     fputs(run->notes.at, stdout);
@@ -107,6 +116,7 @@ static void print_banner(const Run *run) {
     if (world.launcher || world.forked) print_ranks(run->ranks.info, run->setup.plan.layout, o->model.experts);
     if (o->steps) print_data(run);
     print_tokenizer(run);
+    print_questions(run);
     warn_of_unused_flags(run);
     if (world.launcher && o->steps) printf("note        to save and stop, %s\n", world.launcher->to_stop);
     if (o->out) printf("output      %s\n", o->out);

@@ -21,13 +21,17 @@ static void place_text(Run *run, size_t row, size_t B, size_t T) {
     for (size_t b = row; b < row + B; b++) run->lengths[b] = (int)T;
 }
 
-static void load_examples(Run *run, size_t row, const PackedExamples *packed, size_t sequence) {
+static BatchRow row_of_run(const Run *run, size_t row) {
     const size_t T = run->options.seq_len;
-    const BatchRow place = {.inputs = run->inputs + row * T,
-                            .targets = run->targets + row * T,
-                            .positions = run->positions + row * T,
-                            .length = run->lengths + row};
-    note_problem(run, load_packed(place, packed, sequence, T, run->options.model.vocab));
+    return (BatchRow){.inputs = run->inputs + row * T,
+                      .targets = run->targets + row * T,
+                      .positions = run->positions + row * T,
+                      .length = run->lengths + row};
+}
+
+static void load_examples(Run *run, size_t row, const PackedExamples *packed, size_t sequence) {
+    const Options *o = &run->options;
+    note_problem(run, load_packed(row_of_run(run, row), packed, sequence, o->seq_len, o->model.vocab));
 }
 
 // Returns the first B rows.
@@ -103,7 +107,29 @@ static void advance_data(Run *run) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Validation
+// Validation. All ranks go through it together.
+
+// Takes a micro-batch for each rank from the start of some sequences. Returns this rank's, which may be empty.
+static Slice take_sequences(Run *run, Slice *rest) {
+    if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
+    const size_t sequences = min_size(world.ranks * run->options.micro_batch, rest->count);
+    const size_t before = world.rank * sequences / world.ranks; // on the ranks before this one
+    const Slice ours = {.first = rest->first + before, .count = (world.rank + 1) * sequences / world.ranks - before};
+    *rest = (Slice){.first = rest->first + sequences, .count = rest->count - sequences};
+    return ours;
+}
+
+// Of a text, every token but the first is predicted once.
+static Work size_of_set(const ValidationSet *set) {
+    const ExampleCounts *n = &set->examples.counts;
+    if (has_examples(set->stream)) return (Work){.tokens = n->tokens, .targets = n->targets};
+    const size_t predicted = max_size(set->stream.tokens, 1) - 1;
+    return (Work){.tokens = predicted, .targets = predicted};
+}
+
+static size_t sequences_of_set(const ValidationSet *set, size_t T) {
+    return has_examples(set->stream) ? set->examples.packing.sequences : ceil_div(size_of_set(set).tokens, T);
+}
 
 // Loads B sequences of a set, from its sequence `first` on. T is --seq-len, but for the last sequence of a text.
 static Batch validation_batch(Run *run, const ValidationSet *set, size_t first, size_t B, size_t T) {
@@ -116,4 +142,22 @@ static Batch validation_batch(Run *run, const ValidationSet *set, size_t first, 
     note_problem(run, stream_read(run->targets, set->stream, first * o->seq_len + 1, B * T, o->model.vocab));
     place_text(run, 0, B, T);
     return loaded_batch(run, B, T, false);
+}
+
+typedef struct {
+    Batch batch;
+    size_t first; // the set's sequence that it starts with
+} ValidationBatch;
+
+// Loads this rank's next micro-batch of the sequences that are left of a set. A text may end in one shorter sequence,
+// which is a micro-batch of its own.
+static ValidationBatch next_validation_batch(Run *run, const ValidationSet *set, Slice *rest) {
+    const size_t T = run->options.seq_len;
+    const size_t shorter = has_examples(set->stream) ? 0 : size_of_set(set).tokens % T;
+    const size_t kept_back = shorter && rest->count > 1;
+    const size_t length = shorter && rest->count == 1 ? shorter : T;
+    rest->count -= kept_back;
+    const Slice ours = take_sequences(run, rest);
+    rest->count += kept_back;
+    return (ValidationBatch){.batch = validation_batch(run, set, ours.first, ours.count, length), .first = ours.first};
 }

@@ -71,10 +71,12 @@ static Totals fresh_totals(Run *run) {
 // Returns how many ranks have a problem. That count travels with the losses, so it needs no collective of its own.
 static size_t sum_over_ranks(Totals *totals, double *flops, const Run *run) {
     const Config *c = &run->options.model;
-    double sums[] = {totals->loss, totals->aux_loss, totals->z_loss, *own_problem(run) ? 1 : 0, *flops};
+    double sums[] = {totals->loss, totals->aux_loss, totals->z_loss, *own_problem(run) ? 1 : 0,
+                     *flops,       totals->entropy};
     sum_words(sums, LENGTH(sums), SUM_DOUBLES);
     sum_words(totals->load, moe_layers(c) * c->experts, SUM_COUNTS);
-    *totals = (Totals){.loss = sums[0], .aux_loss = sums[1], .z_loss = sums[2], .load = totals->load};
+    *totals =
+        (Totals){.loss = sums[0], .aux_loss = sums[1], .z_loss = sums[2], .entropy = sums[5], .load = totals->load};
     *flops = sums[4];
     return (size_t)sums[3];
 }

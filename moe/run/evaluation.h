@@ -1,48 +1,34 @@
-// An evaluation: the loss on each validation set, and the lines and the record for them in the log. There is one set,
-// except in a mixture, where each source has its own. All ranks go through an evaluation together.
+// An evaluation: the loss on each validation set, the churn, any questions, and the lines and the record for them in
+// the log. There is one set, except in a mixture, where each source has its own. All ranks go through it together.
 #pragma once
 #include "moe/run/batches.h"
+#include "moe/run/choices.h"
 #include "moe/run/log.h"
 
-// Of a text, every token but the first is predicted once.
-static Work size_of_set(const ValidationSet *set) {
-    const ExampleCounts *n = &set->examples.counts;
-    if (has_examples(set->stream)) return (Work){.tokens = n->tokens, .targets = n->targets};
-    return (Work){.tokens = set->stream.tokens - 1, .targets = set->stream.tokens - 1};
+// Every set has an equal share of the tokens whose churn is watched.
+static size_t watched_in_set(const Run *run, const ValidationSet *set) {
+    const size_t T = run->options.seq_len;
+    return min_size(WATCHED_TOKENS / run->data.validation.count, sequences_of_set(set, T) * T);
 }
 
-// Every micro-batch of an evaluation passes through here. It is B sequences of T tokens, from the set's sequence
-// `first` on. B is 0 on a rank for which none is left.
-static void evaluate_batch(Run *run, const ValidationSet *set, size_t first, size_t B, size_t T, Totals *totals) {
-    const Batch batch = validation_batch(run, set, first, B, T);
-    run->device.backend->forward_and_loss(run->device.model, batch, totals);
-}
-
-// Shares out the set's sequences from `first` up to `end` among the ranks, a micro-batch at a time.
-static void evaluate_sequences(Run *run, const ValidationSet *set, size_t first, size_t end, size_t T, Totals *totals) {
-    for (size_t sequences; first < end; first += sequences) {
-        if (stop_requested()) save(run); // whoever sent the signal may not wait for the rest
-        sequences = min_size(world.ranks * run->options.micro_batch, end - first); // on all ranks together
-        const size_t before = world.rank * sequences / world.ranks;                // on the ranks before this one
-        const size_t B = (world.rank + 1) * sequences / world.ranks - before;
-        evaluate_batch(run, set, first + before, B, T, totals);
-    }
-}
-
-// Sets the loss and the load of a set. A text may end in one shorter sequence.
-static void evaluate_set(Run *run, ValidationSet *set) {
+// Sets the loss and the load of a set. Its watched tokens have the places from `place` on.
+static void evaluate_set(Run *run, ValidationSet *set, size_t place) {
     const Config *c = &run->options.model;
     const size_t T = run->options.seq_len;
-    const Work size = size_of_set(set);
-    const size_t whole = has_examples(set->stream) ? set->examples.packing.sequences : size.tokens / T;
-    const size_t rest = has_examples(set->stream) ? 0 : size.tokens % T;
     Totals totals = fresh_totals(run);
-    evaluate_sequences(run, set, 0, whole, T, &totals);
-    if (rest) evaluate_sequences(run, set, whole, whole + 1, rest, &totals);
+    for (Slice rest = {.count = sequences_of_set(set, T)}; rest.count;) {
+        const ValidationBatch next = next_validation_batch(run, set, &rest);
+        Batch batch = next.batch;
+        const Slice watched = intersect((Slice){.first = next.first * T, .count = batch.B * batch.T},
+                                        (Slice){.count = watched_in_set(run, set)});
+        if (watched.count) batch.findings = (Findings){.ids = run->findings.ids, .gates = run->findings.gates};
+        run->device.backend->forward_and_loss(run->device.model, batch, &totals);
+        churn_watch(&run->churn, batch, place + watched.first, watched.count, c);
+    }
 
     const size_t problems = sum_over_ranks(&totals, &(double){0}, run);
     if (problems) save_and_fail(run);
-    set->loss = totals.loss / (double)size.targets;
+    set->loss = totals.loss / (double)size_of_set(set).targets;
     memcpy(set->load, totals.load, moe_layers(c) * c->experts * sizeof *set->load);
 }
 
@@ -53,12 +39,23 @@ typedef struct {
     double loss;        // the mean of the sets' losses, weighted by their shares
     const size_t *load; // (MoE layers, E) the sum of their loads
     Work size;
+    bool has_churn; // the last evaluation had the same tokens
+    Accuracy choices;
 } Evaluation;
 
-static Evaluation sum_over_sets(Run *run) {
+static Evaluation evaluate_sets(Run *run) {
     const Config *c = &run->options.model;
+    size_t places = 0;
+    FOR_VALIDATION_SETS(set, &run->data) places += watched_in_set(run, set);
+    churn_begin(&run->churn, places, c);
+    size_t place = 0;
+    FOR_VALIDATION_SETS(set, &run->data) {
+        evaluate_set(run, set, place);
+        place += watched_in_set(run, set);
+    }
+
     size_t *load = fresh_totals(run).load;
-    Evaluation sum = {.load = load};
+    Evaluation sum = {.load = load, .has_churn = churn_gather(&run->churn) && moe_layers(c)};
     FOR_VALIDATION_SETS(set, &run->data) {
         if (set->share > 0) sum.loss += set->share * set->loss;
         sum.size.tokens += size_of_set(set).tokens;
@@ -111,22 +108,43 @@ static void record_sources(FILE *f, const Data *data, const Config *c) {
     fputc('}', f);
 }
 
+static void record_churn(FILE *f, const Churn *churn, const Config *c) {
+    for (size_t layer = 0; layer < moe_layers(c); layer++)
+        fprintf(f, "%s%s", layer ? ", " : ", \"churn\": [", logged_real(churn_of_layer(churn, layer)).s);
+    fputc(']', f);
+}
+
 static void record_evaluation(Run *run, const Evaluation *e) {
+    const Config *c = &run->options.model;
     Log *log = &run->output.log;
     if (!is_logging(log)) return;
     record_begin(log, &run->progress);
-    record_real(log, "val_loss", e->loss);
-    fputs(", \"load\": ", log->file);
-    write_load(log->file, e->load, &run->options.model);
-    if (is_by_source(&run->data)) record_sources(log->file, &run->data, &run->options.model);
+    if (e->size.tokens) {
+        record_real(log, "val_loss", e->loss);
+        fputs(", \"load\": ", log->file);
+        write_load(log->file, e->load, c);
+        if (is_by_source(&run->data)) record_sources(log->file, &run->data, c);
+        if (e->has_churn) record_churn(log->file, &run->churn, c);
+    }
+    if (run->questions.list.count) {
+        record_real(log, "choice_acc", e->choices.acc);
+        record_real(log, "choice_acc_norm", e->choices.acc_norm);
+    }
     record_end(log);
 }
 
+// A run that takes no step may have questions and no validation data, or neither.
 static void evaluate(Run *run) {
-    FOR_VALIDATION_SETS(set, &run->data) evaluate_set(run, set);
-    const Evaluation all = sum_over_sets(run);
-    print_evaluation(&run->data, &all, &run->options.model);
+    const size_t questions = run->questions.list.count;
+    if (!run->data.validation.tokens && !questions) return;
+    Evaluation all = run->data.validation.tokens ? evaluate_sets(run) : (Evaluation){0};
+    if (all.size.tokens) print_evaluation(&run->data, &all, &run->options.model);
+    if (questions) all.choices = evaluate_choices(run);
+    if (questions)
+        printf("choices     acc %.4f | acc_norm %.4f on %zu questions\n", all.choices.acc, all.choices.acc_norm,
+               questions);
     record_evaluation(run, &all);
+    churn_end(&run->churn);
     if (run->options.steps && !isfinite(all.loss))
         stop_diverged(run, text("the validation loss after step %zu is not finite", run->progress.step).s);
 }

@@ -119,12 +119,12 @@ typedef struct {
     int *length;
 } BatchRow;
 
-// Returns a problem, as stream_read does.
-static Text load_packed(BatchRow row, const PackedExamples *packed, size_t sequence, size_t T, size_t vocab) {
+// `all` has the marked tokens that the packing points into.
+static void fill_row(BatchRow row, const uint32_t *all, const Packing *packing, size_t sequence, size_t T,
+                     size_t vocab) {
     size_t n = 0;
-    guard_maps(true);
-    FOR_EXAMPLES(e, packed->packing, sequence) {
-        const uint32_t *tokens = marked_tokens(packed->stream) + e->first;
+    FOR_EXAMPLES(e, *packing, sequence) {
+        const uint32_t *tokens = all + e->first;
         for (size_t t = 0; t < e->length; t++, n++) {
             // An id can be outside the vocabulary only if the token cache has been overwritten.
             row.inputs[n] = (int)min_size(tokens[t] & ID_BITS, vocab - 1);
@@ -132,11 +132,17 @@ static Text load_packed(BatchRow row, const PackedExamples *packed, size_t seque
             row.positions[n] = (int)t;
         }
     }
-    guard_maps(false);
     *row.length = (int)n;
     for (; n < T; n++) {
         row.inputs[n] = row.positions[n] = 0;
         row.targets[n] = NO_TARGET;
     }
+}
+
+// Returns a problem, as stream_read does.
+static Text load_packed(BatchRow row, const PackedExamples *packed, size_t sequence, size_t T, size_t vocab) {
+    guard_maps(true);
+    fill_row(row, marked_tokens(packed->stream), &packed->packing, sequence, T, vocab);
+    guard_maps(false);
     return change_problem(packed->stream, 0, 1);
 }

@@ -25,10 +25,7 @@ static void check_can_export(const Options *o, const SavedRun *saved) {
     const char *earlier = saved->settings ? saved->last_given.export_to : saved->options.export_to;
     if (is_taken(o->export_to) && !(earlier && same_place(earlier, o->export_to)))
         die("--export %s is there already; remove it, or choose another --export", o->export_to);
-    Text above = folder_of(absolute_path(export_target(o).s).s);
-    while (!exists(above.s)) above = folder_of(above.s);
-    if (!is_folder(above.s) || access(above.s, W_OK))
-        die("--export %s: cannot write in %s; choose another --export", o->export_to, above.s);
+    check_can_write_in("--export", o->export_to, export_target(o).s);
 }
 
 // A finished run can still be resumed just to export it.

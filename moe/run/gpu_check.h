@@ -1,6 +1,7 @@
 // The GPU's self-check, which a run makes as it starts. A small model takes one training step on the GPUs of all ranks,
 // and the same step on the CPU of each, and the results must agree. The model has the run's switches, heads, masks,
-// frozen parts, adapters, kernels and layout of ranks, so the step also uses each of the run's NCCL communicators.
+// frozen parts, adapters, optimiser, kernels and layout of ranks, so the step also uses each of the run's NCCL
+// communicators.
 #pragma once
 #include "moe/base/base.h"
 #include "moe/model/backend.h"
@@ -46,7 +47,9 @@ static Plan small_plan(const Plan *run, Layout layout) {
                  .seq_len = 131,
                  .train = true,
                  .recompute = run->recompute,
-                 .masked = run->masked,
+                 .masked = run->trains_masked,
+                 .trains_masked = run->trains_masked,
+                 .balances_batch = run->balances_batch,
                  .aux_loss = 1,
                  .z_loss = 1,
                  .step_batch = 2,
@@ -248,6 +251,21 @@ static void take_preparatory_step(Device d, bool rounded) {
     d.backend->optimizer_step(d.model, (Update){.step = 1, .lr = 1, .eps = 1, .weight_decay = 0.5, .clip_scale = 0});
 }
 
+// These few tokens give gradients of low rank, whose rounding errors Muon would magnify several hundred times. So once
+// they have been read, it gets random gradients and moments in their place.
+static void give_muon_full_rank(Device d) {
+    FOR_TENSORS(t, d.plan->tensors) {
+        const Slice owned = owned_slice(d.plan, t);
+        float *values = allocate(owned.count, sizeof *values);
+        for (State s = GRADIENTS; t->updater == MUON && owned.count && s <= ADAM_M; s++) {
+            for (size_t i = 0; i < owned.count; i++)
+                values[i] = random_normal(random_bits(t->index, s), owned.first + i);
+            d.backend->write(d.model, s, t, owned, values);
+        }
+        free(values);
+    }
+}
+
 // Builds a model, and returns the results of the step that we compare.
 static StepResult take_checked_step(const Backend *backend, const Plan *plan, bool rounded) {
     const size_t all_experts = plan->config.layers * plan->config.experts;
@@ -267,10 +285,17 @@ static StepResult take_checked_step(const Backend *backend, const Plan *plan, bo
     train_on_full_batch(d, token_weight, &result.totals);
     result.squared_norm = backend->reduce_gradients(d.model);
     read_owned(result.gradients, d, GRADIENTS);
+    give_muon_full_rank(d);
 
     // With the usual tiny eps, AdamW would magnify the rounding errors of small gradients.
-    const Update update = {
-        .step = 2, .lr = 10, .beta1 = 0.9, .beta2 = 0.95, .eps = 0.1, .weight_decay = 0.001, .clip_scale = 0.5};
+    const Update update = {.step = 2,
+                           .lr = 10,
+                           .beta1 = 0.9,
+                           .beta2 = 0.95,
+                           .eps = 0.1,
+                           .weight_decay = 0.001,
+                           .momentum = 0.5,
+                           .clip_scale = 0.5};
     backend->optimizer_step(d.model, update);
     read_owned(result.updates, d, WEIGHTS);
     for (size_t i = 0; i < elements; i++) result.updates[i] -= weights_before[i];
@@ -291,6 +316,9 @@ static StepResult take_checked_step(const Backend *backend, const Plan *plan, bo
 
 static double bf16_tolerance(double rounded_error) { return fmax(4 * rounded_error, 0x1p-7); }
 
+// Only a GPU runs Muon's iteration in bf16. That moves torch.optim.Muon's update by up to 1.5%.
+#define MUON_TOLERANCE 0x1p-5
+
 // The squared norms of got - want, of rounded - want, and of want.
 enum { GOT_ERROR, ROUNDED_ERROR, WANT_NORM, NUM_SQUARES };
 
@@ -306,7 +334,9 @@ static void add_errors(double squares[NUM_SQUARES], const float *got, const floa
 // This and the next describe a mismatch, or return "" if there is none.
 static Text judge_errors(const double squares[NUM_SQUARES], const char *what, const Tensor *t) {
     const double error = sqrt(squares[GOT_ERROR] / squares[WANT_NORM]);
-    const double allowed = bf16_tolerance(sqrt(squares[ROUNDED_ERROR] / squares[WANT_NORM]));
+    const bool was_iterated = t->updater == MUON && equal(what, "update");
+    const double allowed =
+        was_iterated ? MUON_TOLERANCE : bf16_tolerance(sqrt(squares[ROUNDED_ERROR] / squares[WANT_NORM]));
     if (squares[GOT_ERROR] == 0 || error <= allowed) return text("%s", "");
     const char *role = t->role == LORA_A ? "LoRA's A for " : t->role == LORA_B ? "LoRA's B for " : "";
     return text("the %s of %s%s%s is off by %.2g of its size, where bf16 explains %.2g", what, role, t->name,
@@ -353,6 +383,7 @@ static Text compare_steps(const Plan *plan, StepResult got, StepResult rounded, 
     const Text mismatches[] = {judge_sum("summed loss", got.totals.loss, want.totals.loss, 0x1p-9),
                                judge_sum("summed balancing loss", got.totals.aux_loss, want.totals.aux_loss, 0x1p-9),
                                judge_sum("summed z-loss", got.totals.z_loss, want.totals.z_loss, 0x1p-9),
+                               judge_sum("summed entropy", got.totals.entropy, want.totals.entropy, 0x1p-9),
                                gradients,
                                updates,
                                judge_sum("gradient norm", sqrt(squared_norm), sqrt(want.squared_norm), 0x1p-7)};

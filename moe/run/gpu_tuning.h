@@ -69,14 +69,15 @@ static Verdicts try_kernels(const Options *o, Kernels wish, const Plan *plan, co
     const bool mma = plan->config.experts && wish.gemm != GEMM_CUBLAS && !(wgmma && gemm_is_pinned(o));
     const bool considers_cudnn =
         cuda_model()->cudnn && (wish.attention == ATTENTION_CUDNN || (wish.attention == ATTENTION_AUTO && plan->roomy));
-    const bool cudnn = considers_cudnn && !plan->masked;
+    const bool cudnn = considers_cudnn && !plan->trains_masked;
     const bool wanted[NUM_CONTENDERS] = {[MMA_EXPERTS] = mma,
                                          [MMA_ATTENTION] = cudnn && wish.attention == ATTENTION_AUTO,
                                          [WGMMA_EXPERTS] = wgmma,
                                          [CUDNN_ATTENTION] = cudnn};
     Verdicts verdicts = {0};
     try_contenders(verdicts.on, wanted, plan);
-    if (considers_cudnn && plan->masked) verdicts.on[CUDNN_ATTENTION] = verdict_of(UNAVAILABLE, CUDNN_HAS_NO_MASK);
+    if (considers_cudnn && plan->trains_masked)
+        verdicts.on[CUDNN_ATTENTION] = verdict_of(UNAVAILABLE, CUDNN_HAS_NO_MASK);
     else if (wish.attention == ATTENTION_CUDNN && !cudnn)
         verdicts.on[CUDNN_ATTENTION] = verdict_of(UNAVAILABLE, "this build has no cuDNN");
     return verdicts;

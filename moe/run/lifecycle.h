@@ -11,6 +11,7 @@
 #include "moe/run/prompt.h"
 #include "moe/run/run.h"
 #include "moe/run/signals.h"
+#include "moe/run/trace.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Starting
@@ -62,7 +63,18 @@ static void read_data(Run *run) {
 
 static bool has_nothing_to_do(const Run *run) {
     return run->saved.has_checkpoint && run->progress.step >= run->options.steps && !run->options.dry_run &&
-           !awaits_export(run);
+           !awaits_export(run) && !awaits_trace(run);
+}
+
+static void prepare_evaluations(Run *run) {
+    const Options *o = &run->options;
+    check_can_trace(run);
+    if (run->saved.has_checkpoint) run->churn = churn_in_checkpoint(run->saved.checkpoint.s);
+    if (!o->eval_choices || !o->eval_every) return;
+    run->questions = read_questions(o->eval_choices, &run->data.tokenizer, o->seq_len, o->model.vocab);
+    const Ids tokens = run->questions.tokens;
+    if (!same_as_rank_0(checksum(tokens.at, tokens.count * sizeof *tokens.at, 0)))
+        die("--eval-choices is not the same here as on rank 0; give every rank the same file");
 }
 
 // Returns the flags with what the device and the data have settled. These are the ones that the run saves.
@@ -88,6 +100,11 @@ static void create_model(Run *run) {
     run->positions = allocate(plan->micro_batch * plan->seq_len, sizeof *run->positions);
     run->lengths = allocate(plan->micro_batch, sizeof *run->lengths);
     run->load = allocate(moe_layers(&plan->config) * plan->config.experts, sizeof *run->load);
+    const size_t tokens = plan->only_samples ? 0 : plan->micro_batch * plan->seq_len;
+    const size_t slots = moe_layers(&plan->config) * tokens * plan->config.top_k;
+    run->findings = (Findings){.losses = allocate(tokens, sizeof(float)),
+                               .ids = allocate(slots, sizeof(int)),
+                               .gates = allocate(slots, sizeof(float))};
 }
 
 // Nothing refuses the run after the folder's check, so only then are its flags saved for later resumes.
@@ -177,6 +194,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
 
     // 5. The data
     if (!data_comes_first) read_data(run);
+    prepare_evaluations(run);
     const double peak = peak_tflops(o, &run->ranks, &run->setup);
     const double total_peak = peak * 1e12 * (double)world.ranks;
     if (world.rank == 0 && writes_output(o) && !o->no_save)
@@ -231,6 +249,11 @@ static int run_finish(Run *run) {
     free(run->lengths);
     free(run->prompt_in_file);
     free(run->load);
+    free(run->findings.losses);
+    free(run->findings.ids);
+    free(run->findings.gates);
+    free(run->churn.before.at);
+    questions_free(&run->questions);
     finish_ranks(&run->ranks);
     return stopped ? EXIT_STOPPED : 0;
 }

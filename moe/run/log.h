@@ -24,6 +24,7 @@ typedef struct {
     double peak;         // FLOP/s of all ranks together, or NaN if that is unknown
     double began;        // when the run would have begun, had it never stopped
     double step_seconds; // a moving average, for the time left
+    bool has_printed;    // a step's line; the first and the last are printed whatever --log-every is
 } Log;
 
 static void log_open(Log *log, const char *out) {
@@ -93,7 +94,8 @@ static Text human_time(double seconds) {
     return s < 86400 ? text("%zuh%02zum", s / 3600, s / 60 % 60) : text("%zud%02zuh", s / 86400, s / 3600 % 24);
 }
 
-static void log_step(Log *log, const Progress *progress, const StepReport *r, size_t steps) {
+static void log_step(Log *log, const Progress *progress, const StepReport *r, const Options *o) {
+    const size_t steps = o->steps;
     if (!is_logging(log)) return;
     const Config *c = &log->plan->config;
     const double tokens = (double)r->tokens;
@@ -106,6 +108,7 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
     record_real(log, "loss", loss);
     record_real(log, "aux_loss", r->totals.aux_loss / tokens);
     record_real(log, "z_loss", r->totals.z_loss / tokens);
+    record_real(log, "router_entropy", r->totals.entropy / tokens);
     record_real(log, "grad_norm", r->grad_norm);
     record_real(log, "lr", r->lr);
     record_real(log, "ms", 1e3 * r->seconds);
@@ -117,6 +120,9 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, si
     record_end(log);
 
     log->step_seconds += (r->seconds - log->step_seconds) * (log->step_seconds > 0 ? 0.05 : 1);
+    const bool is_first = !log->has_printed;
+    if (!is_first && progress->step < steps && progress->step % o->log_every) return;
+    log->has_printed = true;
     printf("step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %s%s | %s left\n",
            (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
            human_count(speed).s, isnan(log->peak) ? "unknown" : text("%.1f%%", 100 * flops / log->peak).s,

@@ -40,6 +40,14 @@ static void name_output(Output *output) {
     broadcast(&output->path, sizeof output->path);
 }
 
+// Refuses at the start a flag whose file or folder could not be made at the end. `target` is where `path` leads.
+static void check_can_write_in(const char *flag, const char *path, const char *target) {
+    Text above = folder_of(absolute_path(target).s);
+    while (!exists(above.s)) above = folder_of(above.s);
+    if (!is_folder(above.s) || access(above.s, W_OK))
+        die("%s %s: cannot write in %s; choose another %s", flag, path, above.s, flag);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // The lock, which keeps two runs from writing to one folder
 

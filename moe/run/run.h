@@ -1,6 +1,8 @@
 // A Run holds all that the training loop has around it. moe/run/lifecycle.h fills it in.
 #pragma once
+#include "moe/data/questions.h"
 #include "moe/model/backend.h"
+#include "moe/run/churn.h"
 #include "moe/run/options.h"
 #include "moe/run/output.h"
 #include "moe/run/resume.h"
@@ -17,6 +19,7 @@ typedef struct {
     ChosenModel model; // its shape and tokenizer, and where its weights come from
     DeviceSetup setup; // the CPU or a GPU, with a plan that fits it
     Data data;
+    Questions questions; // of --eval-choices
 
     // The flags in force. Once the run has started, only --save-every and a CPU run's GPU kernels may still be "auto".
     Options options;
@@ -35,6 +38,8 @@ typedef struct {
     int *inputs, *targets;    // (micro-batch, T)
     int *positions, *lengths; // as in a Batch
     size_t *load;             // (MoE layers, E)
+    Findings findings;        // room for those of a micro-batch
+    Churn churn;
 } Run;
 
 static bool is_saved(const Run *run) {
@@ -47,5 +52,6 @@ static TrainerState trainer_state(const Run *run) {
                           .tokenizer = &run->data.tokenizer,
                           .progress = run->progress,
                           .data = data_state(&run->data),
-                          .base = &run->model.base};
+                          .base = &run->model.base,
+                          .first_experts = churn_to_save(&run->churn)};
 }

@@ -9,14 +9,19 @@
 #include "moe/checkpoint/verify.h"
 #include "moe/model/backend.h"
 #include "moe/ranks/collectives.h"
+#include "moe/run/churn.h"
 #include "moe/run/trainer_state.h"
 
 // AdamW's moments are safetensors too, but under names that no other loader will take for weights.
 static const char *const state_files[NUM_STATES] = {
     [WEIGHTS] = WEIGHTS_FILE, [ADAM_M] = "trainer/adam_m.bin", [ADAM_V] = "trainer/adam_v.bin"};
 
+// If Muon updates all that is trained, there are no second moments.
+static bool has_state_file(const Plan *plan, State s) { return state_files[s] && state_file_size(plan, s); }
+
 static size_t checkpoint_size(const Plan *plan) {
-    return state_file_size(plan, WEIGHTS) + (plan->train ? 2 * state_file_size(plan, ADAM_M) : 0);
+    const size_t moments = state_file_size(plan, ADAM_M) + state_file_size(plan, ADAM_V);
+    return state_file_size(plan, WEIGHTS) + (plan->train ? moments : 0);
 }
 
 static const char *adapter_file(State s) { return s == WEIGHTS ? ADAPTER_FILE : state_files[s]; }
@@ -43,7 +48,7 @@ static void write_config_files(const char *folder, TrainerState state, const cha
     if (is_own_type(saved_type(&state.plan->config))) write_file(text("%s/" MODELING_FILE, folder).s, class);
 }
 
-// Writes all but the tensors: the model's or the adapter's config, the tokenizer's files, and trainer/state.json.
+// Writes all but the tensors: the model's or the adapter's config, the tokenizer's files, and the rest of trainer/.
 static void write_descriptions(JsonWriter *checksums, const char *folder, TrainerState state) {
     const Tokenizer *tokenizer = state.tokenizer;
     Bytes printed;
@@ -59,6 +64,8 @@ static void write_descriptions(JsonWriter *checksums, const char *folder, Traine
     if (tokenizer->size)
         write_listed(checksums, folder, tokenizer_files[TOKENIZER_JSON], tokenizer->files[TOKENIZER_JSON]);
     tokenizer_save(tokenizer, folder, TOKENIZER_JSON + 1);
+    if (state.first_experts.size && moe_layers(&state.plan->config))
+        write_listed(checksums, folder, FIRST_EXPERTS_FILE, state.first_experts);
 
     f = print_into(&printed);
     write_trainer_state(f, state);
@@ -81,7 +88,7 @@ static void checkpoint_save(Device d, TrainerState state) {
     Bytes sums;
     JsonWriter checksums = {.f = print_into(&sums)};
     for (State s = WEIGHTS; s < NUM_STATES; s++) {
-        if (!state_files[s] || (s != WEIGHTS && !d.plan->train)) continue;
+        if (!has_state_file(d.plan, s) || (s != WEIGHTS && !d.plan->train)) continue;
         if (d.plan->config.tuning.lora_rank)
             write_adapters(d, s, &state.base->stored, folder.s, adapter_file(s), &checksums);
         else write_state(d, s, folder.s, state_files[s], &checksums);
@@ -105,6 +112,6 @@ static void check_can_open(const char *folder) {
 
 static void checkpoint_load(Device d, const Config *stored, const char *folder, bool with_moments) {
     for (State s = WEIGHTS; s < NUM_STATES; s++)
-        if (state_files[s] && (s == WEIGHTS || with_moments))
+        if (has_state_file(d.plan, s) && (s == WEIGHTS || with_moments))
             read_state(d, s, stored, text("%s/%s", folder, state_files[s]).s);
 }

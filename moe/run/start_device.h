@@ -126,7 +126,7 @@ static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedR
     const Kernels wish = wished_kernels(o, resumes_on_such_a_card(saved, &s.card) ? &saved->options : NULL);
     s.backend = &cuda_model()->backend;
     s.plan = plan_on_card(o, saved, &s.card, wish, usable);
-    if (s.plan.masked && wish.attention == ATTENTION_CUDNN && attention_is_pinned(o))
+    if (s.plan.trains_masked && wish.attention == ATTENTION_CUDNN && attention_is_pinned(o))
         die("--attention cudnn cannot serve examples or --doc-mask, since " CUDNN_HAS_NO_MASK "; use --attention mma");
     s.memory = s.backend->measure(&s.plan);
     if (o->dry_run) return s;

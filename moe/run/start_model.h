@@ -362,7 +362,7 @@ static void load_base_and_adapters(Device d, ChosenModel *model, uint64_t seed, 
     if (!*model->adapter.s) return;
     check_base(model->adapter.s, model->origin.s, model->base.checksum);
     for (State s = WEIGHTS; s < NUM_STATES; s++)
-        if (state_files[s] && (s == WEIGHTS || step > 0))
+        if (has_state_file(d.plan, s) && (s == WEIGHTS || step > 0))
             read_adapters(d, s, &model->stored, text("%s/%s", model->adapter.s, adapter_file(s)).s, step > 0);
 }
 

@@ -10,7 +10,7 @@
 
 enum { CHECKPOINT_FORMAT = 2 }; // the newest
 
-// How far a run has come. With the weights and AdamW's moments, this is all of its state.
+// How far a run has come. With the weights and the optimiser's moments, this is all of its state.
 typedef struct {
     size_t step, tokens;
     size_t position; // sequences taken from all the data that the run has had
@@ -173,6 +173,7 @@ typedef struct {
     Progress progress;
     DataState data;
     const BaseModel *base;
+    Bytes first_experts; // of moe/run/churn.h, or empty
 } TrainerState;
 
 // Without --mix or --new-data there is one source, whose position is the run's. The file then has no list of sources.
@@ -181,10 +182,11 @@ static bool lists_sources(const TrainerState *state) {
 }
 
 // A run is saved in the oldest format that describes it. A release that knows only format 1 would go on without masks,
-// would train what is frozen, and would lose its place in the data.
+// would train what is frozen, would lose its place in the data, or would optimise or balance in another way.
 static size_t format_of_run(const TrainerState *state) {
     const Options *o = state->options;
-    return is_masked(o) || o->lora || o->freeze || lists_sources(state) ? 2 : 1;
+    const bool other_rule = o->optimizer == USE_MUON || o->balance_scope == BALANCE_BATCH;
+    return is_masked(o) || o->lora || o->freeze || lists_sources(state) || other_rule ? 2 : 1;
 }
 
 static void write_source_state(JsonWriter *w, const SourceState *s) {

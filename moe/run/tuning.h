@@ -1,4 +1,5 @@
-// Variant: --freeze and --lora. This decides what a run trains, and ties an adapter to its base model.
+// Variant: --freeze, --lora and --optimizer. This decides what a run trains and how, and ties an adapter to its base
+// model.
 #pragma once
 #include "moe/checkpoint/peft.h"
 #include "moe/checkpoint/verify.h"
@@ -20,6 +21,7 @@ static void parse_freeze(bool named[NUM_PARTS], const char *list) {
 // Under --lora everything is frozen, and --freeze names the parts that get no adapters either.
 static Tuning tuning_of_flags(const Options *o, const Config *c) {
     Tuning t = {.lora_rank = o->lora, .lora_alpha = isnan(o->lora_alpha) ? (double)o->lora : o->lora_alpha};
+    t.muon = o->optimizer == USE_MUON;
     parse_freeze(t.frozen, o->freeze);
     if (c->tie_embeddings)
         t.frozen[EMBEDDING_PART] = t.frozen[HEAD_PART] = t.frozen[EMBEDDING_PART] || t.frozen[HEAD_PART];
@@ -39,7 +41,7 @@ static void check_something_trains(const Options *o, const Config *c) {
         die("--freeze %s leaves nothing to train; drop --freeze", o->freeze);
 }
 
-// A checkpoint has moments only for what was trained.
+// A checkpoint has moments only for what was trained, and only those of its optimiser.
 static Tuning tuning_of_checkpoint(const Options *o, const SavedRun *saved, const Config *c) {
     Options asked = saved->options;
     FOR_OPTIONS(flag)
@@ -49,6 +51,7 @@ static Tuning tuning_of_checkpoint(const Options *o, const SavedRun *saved, cons
                             !memcmp(now.adapted, before.adapted, sizeof now.adapted);
     const char *flag = now.lora_rank != before.lora_rank     ? "lora"
                        : now.lora_alpha != before.lora_alpha ? "lora-alpha"
+                       : now.muon != before.muon             ? "optimizer"
                                                              : "freeze";
     if (!same_parts || !equal(flag, "freeze"))
         die("--%s is not as it was for %s, and cannot change within a run; drop --%s, or start a new run from there "

@@ -75,14 +75,14 @@ static void warn_of_unused_flags(const Run *run) {
 
         {"bias-rate",                      adds_bias && !trains,                          "with --steps 0, except that the model gets a selection bias"},
         {"lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|"
-         "no-shuffle|recompute|attention|save-every|keep|profile|freeze",
+         "no-shuffle|recompute|attention|save-every|keep|profile|freeze|optimizer|momentum|balance-scope|log-every",
                                            !trains,                                       "with --steps 0"},
         {"eval-every",                     !trains && o->eval_every,                      "with --steps 0"},
         {"no-save",                        !writes_output(o),                             "with --steps 0 and no --out"},
         {"data|mix",                       !trains && o->val_data,                        "with --steps 0 and --val-data"},
         {"data|mix",                       !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
 
-        {"aux-loss|z-loss|bias-rate|dense-layers|gemm|router|renormalize|routed-scale|expert-groups|top-groups",
+        {"aux-loss|z-loss|bias-rate|balance-scope|dense-layers|gemm|router|renormalize|routed-scale|expert-groups|top-groups",
                                            !c->experts,                                   "on a dense model"},
         {"top-k|expert-dim",               !c->experts && (has_weights || was_typed(o, &c->dense_dim)),
                                                                                           "on a dense model whose width is given"},
@@ -90,6 +90,7 @@ static void warn_of_unused_flags(const Run *run) {
         {"shared-gate",                    !c->shared_experts,                            "on a model without shared experts"},
         {"expert-groups|top-groups",       c->top_groups == c->expert_groups && run->typed.model.expert_groups > 1,
                                                                                           "when a token may choose from all groups, except on the saved config and type"},
+        {"momentum",                       o->optimizer != USE_MUON,                      "without --optimizer muon"},
         {"lora-alpha",                     !o->lora,                                      "without --lora"},
         {"bias-rate",                      c->tuning.frozen[ROUTER_PART] && adds_bias,    "while the router is frozen, except that the model gets a selection bias"},
         {"bias-rate",                      c->tuning.frozen[ROUTER_PART],                 "while the router is frozen"},
@@ -109,6 +110,7 @@ static void warn_of_unused_flags(const Run *run) {
                                                                                           "beyond a rank's share of --batch"},
 
         {"save-every|keep",                o->no_save,                                    "with --no-save"},
+        {"eval-choices",                   !o->eval_every,                                "with --eval-every 0"},
         {"val-data",                       !o->eval_every,                                "with --eval-every 0, except on what is held out"},
         {"eval-tokens",                    !o->eval_every && (o->val_data || has_trained || !trains),
                                                                                           "with --eval-every 0"},

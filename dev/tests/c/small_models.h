@@ -186,7 +186,7 @@ static inline float *values_of(const Run *run, State state, const Tensor *t) {
 // A tolerance of 0 asks for the same values.
 static inline void check_same_state(const Run *a, const Run *b, State state, double tolerance) {
     FOR_TENSORS(t, a->setup.plan.tensors) {
-        if (state != WEIGHTS && t->updater == FROZEN) continue;
+        if (!has_state(t, state)) continue;
         check_close(name_of(t).s, values_of(a, state, t), widen(values_of(b, state, t), t->size), t->size, tolerance);
     }
 }
@@ -195,6 +195,7 @@ static inline void check_same_totals(Totals a, Totals b, const Config *c, double
     check_near("loss", a.loss, b.loss, tolerance);
     check_near("aux_loss", a.aux_loss, b.aux_loss, tolerance);
     check_near("z_loss", a.z_loss, b.z_loss, tolerance);
+    check_near("entropy", a.entropy, b.entropy, tolerance);
     CHECK(memcmp(a.load, b.load, moe_layers(c) * c->experts * sizeof *a.load) == 0);
 }
 

@@ -60,6 +60,7 @@ TEST(packed_examples_equal_each_alone) {
             one.inputs = batch.inputs + n;
             one.targets = batch.targets + n;
             one.T = end - n;
+            one.lengths = (int[]){(int)one.T};
             model_forward_and_loss(model_of(alone), one, &want);
             model_backward(model_of(alone), one);
         }

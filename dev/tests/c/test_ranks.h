@@ -50,8 +50,10 @@ typedef struct {
     size_t seed;
 } Reference;
 
+static const char *optimizer_flags = ""; // a test may add these to its runs and to their reference
+
 static Run *start_reference(size_t seed) {
-    Run *run = bare_run(text(LAYOUT_RUN "--seed %zu", seed).s);
+    Run *run = bare_run(text(LAYOUT_RUN "--seed %zu %s", seed, optimizer_flags).s);
     checkpoint_load(run->device, &run->model.stored, "model", false);
     open_run_data(run);
     return run;
@@ -87,13 +89,15 @@ static void check_against(const Reference *r, const char *out) {
         check_near("loss", number(steps.at[i], "loss"), r->steps[i].totals.loss / (12 * 7), 1e-6);
         check_near("aux_loss", number(steps.at[i], "aux_loss"), r->steps[i].totals.aux_loss / (12 * 7), 1e-6);
         check_near("z_loss", number(steps.at[i], "z_loss"), r->steps[i].totals.z_loss / (12 * 7), 1e-6);
+        check_near("entropy", number(steps.at[i], "router_entropy"), r->steps[i].totals.entropy / (12 * 7), 1e-6);
         check_near("grad_norm", number(steps.at[i], "grad_norm"), r->steps[i].grad_norm, 1e-5);
         check_near("max_load", number(steps.at[i], "max_load"), r->max_loads[i], 1e-8);
     }
     // After one step Adam's first moment is the raw gradient, times 1 - beta1 and the clipping.
-    Run *got = bare_run(LAYOUT_RUN);
+    Run *got = bare_run(text(LAYOUT_RUN "%s", optimizer_flags).s);
     read_state(got->device, ADAM_M, &got->model.stored, text("%s/step-000001/%s", out, state_files[ADAM_M]).s);
     FOR_TENSORS(t, got->setup.plan.tensors) {
+        if (!has_state(t, ADAM_M)) continue;
         float *g = state_of(got, ADAM_M, t);
         for (size_t i = 0; i < t->size; i++) g[i] /= (float)(0.1 * 0.05 / (number(steps.at[0], "grad_norm") + 1e-6));
         check_close(text("%s: gradient of %s", out, name_of(t).s).s, g,
@@ -146,6 +150,25 @@ TEST(mixes_of_switches_on_four_ranks) {
         Reference r = prepare_layouts(variant_flags(variant), 12);
         succeed(ON(4, LAYOUT_RUN "--seed %zu --ep 2 --out on-4", r.seed));
         check_against(&r, "on-4");
+    }
+}
+
+// The shards' edges cut matrices of attention in every layout, and those of experts wherever they have replicas.
+TEST(muon_and_balance_over_the_batch_in_every_layout) {
+    static const int layouts[][2] = {{2, 1}, {2, 2}, {3, 1}, {4, 2}, {4, 4}};
+    static const size_t variants[] = {MIXED_VARIANT, MIXED_LATENT_VARIANT};
+    optimizer_flags = "--optimizer muon --momentum 0.9 --balance-scope batch";
+    for (size_t v = 0; v < LENGTH(variants); v++) {
+        Reference r = prepare_layouts(variant_flags(variants[v]), v ? 8 : 12);
+        for (size_t i = 0; i < LENGTH(layouts); i++) {
+            const Text out = text("on-%d-ep-%d", layouts[i][0], layouts[i][1]);
+            succeed(ON(layouts[i][0], LAYOUT_RUN "%s --seed %zu --ep %d %s --out %s", optimizer_flags, r.seed,
+                       layouts[i][1], (i + v) % 2 ? "--recompute" : "", out.s));
+            check_against(&r, out.s);
+        }
+        succeed("rm -r on-4-ep-2/step-00000[23]");
+        succeed(ON(3, "--out on-4-ep-2 --resume"));
+        check_against(&r, "on-4-ep-2");
     }
 }
 

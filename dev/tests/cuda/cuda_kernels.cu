@@ -164,13 +164,14 @@ void card_router(CardRouter t, float aux_weight, float z_weight, size_t B, size_
         split_router(parts, b.in<float>(t.w, E * C), r, C);
         router_forward(r, b.scratch<float>(N * WEIGHT_PARTS * r.pitch), x, parts, b.in<float>(t.bias, E), C);
         router_losses((GpuTotals *)b.out<double>(losses, LENGTH(losses)), b.out<size_t>(t.totals->load, E),
-                      b.scratch<float>(2 * N), r, 0, 1);
+                      b.scratch<float>(3 * N), r, 0, 1);
         router_backward(b.out<bf16>(t.dx, N * C), false, b.out<float>(t.dw, E * C), true,
                         b.scratch<bf16>(N * GRADIENT_PARTS * r.pitch), b.scratch<float>(GRADIENT_PARTS * r.pitch * C),
                         b.in<float>(t.dgates, N * K), r, aux_weight, z_weight, x, b.in<bf16>(t.w, E * C), C);
     }
     t.totals->aux_loss = losses[1];
     t.totals->z_loss = losses[2];
+    t.totals->entropy = losses[3];
 }
 
 static __global__ void add_kernel(int *x, int amount, size_t n) {

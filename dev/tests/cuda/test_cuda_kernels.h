@@ -406,7 +406,7 @@ TEST(cuda_router) {
         linear_forward(r.logits, NULL, t.x, (Parameter){.data = (float *)t.w, .grad = dw}, N, E, C);
         router_choose(r, bias, N, &c);
         router_forward(r, B, T, &c);
-        router_losses(&totals, totals.load, nans(2 * N), r, B, T, &c);
+        router_losses(&totals, totals.load, nans(3 * N), r, B, T, &c);
         router_backward(dlogits, t.dgates, r, 0.7f, 0.1f, B, T, &c);
         linear_backward(dx, NULL, dlogits, t.x, (Parameter){.data = (float *)t.w, .grad = dw}, N, E, C);
         CHECK(same_bits(t.ids, r.ids, N * K));
