@@ -7,6 +7,7 @@
 #include "moe/run/data_defaults.h"
 #include "moe/run/defaults.h"
 #include "moe/run/divergence.h"
+#include "moe/run/dry_run.h"
 #include "moe/run/export.h"
 #include "moe/run/prompt.h"
 #include "moe/run/run.h"
@@ -188,7 +189,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     // 4. The device, and the plan
     run->setup = choose_device(o, &run->ranks, &run->saved, cpu);
     if (o->dry_run) {
-        print_dry_run(o, &run->setup.plan, &run->setup.memory, run->setup.device == DEVICE_CUDA);
+        print_dry_run(o, &run->setup);
         return false;
     }
 

@@ -1,7 +1,6 @@
-// Makes a run's Plan, with a micro-batch that fits in memory. Also the check of the disk, and the report of --dry-run.
+// Makes a run's Plan, with a micro-batch that fits in memory. Also the check of the disk.
 #pragma once
 #include "moe/model/backend.h"
-#include "moe/model/dispatch.h"
 #include "moe/model/gpu_buffers.h"
 #include "moe/ranks/world.h"
 #include "moe/run/options.h"
@@ -12,6 +11,12 @@ enum { SAVE_SECONDS = 30 * 60 };
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Memory. `micro_batch` is the size that is asked for, or AUTO. The caller frees each plan.
+
+// Rows are counted in ints, with up to 2^16 of padding, and a rank may be sent all the tokens of its group. This
+// returns the largest micro-batch for which that is enough.
+static size_t most_sequences(const Options *o) {
+    return (INT32_MAX - (1 << 16)) / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
+}
 
 // Returns a plan with the largest micro-batch that may be used.
 static Plan make_plan(const Options *o, size_t micro_batch) {
@@ -32,8 +37,7 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
     if (plan.only_samples) plan.step_batch = 1;
     plan.sharding = shard_tensors(&plan.tensors, o->model.layers, plan.layout);
 
-    // Rows are counted in ints, with up to 2^16 of padding, and a rank may be sent all the tokens of its group.
-    const size_t most = (INT32_MAX - (1 << 16)) / (o->ep * o->seq_len * max_size(o->model.top_k, 1));
+    const size_t most = most_sequences(o);
     const size_t asked = min_size(micro_batch, plan.step_batch);
     if (!most) die("--seq-len x --top-k x --ep is over 2^31; lower --seq-len");
     if (micro_batch != AUTO && asked > most)
@@ -61,6 +65,9 @@ static Plan plan_for_cpu(const Options *o, size_t micro_batch, const Backend *cp
     }
     return plan;
 }
+
+// A dry run needs no more of the CUDA model than this, and so works in a build without CUDA.
+static const Backend planned_gpu = {.measure = gpu_memory};
 
 // An automatic micro-batch cuts the step into as few equal parts as will fit. Each part reads and writes every
 // gradient, so an expert needs over a thousand rows in it before its products outweigh that.
@@ -145,37 +152,4 @@ static void check_disk(const Options *o, const Plan *plan, const char *out, size
     free(present.at);
     const Text problem = disk_problem(saves, o->keep, present.count, checkpoint_size(plan), free_space(out));
     if (*problem.s) die("the disk of %s %s", out, problem.s);
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// --dry-run
-
-static void print_dry_run(const Options *o, const Plan *plan, const Memory *memory, bool on_gpu) {
-    JsonWriter w = {.f = stdout};
-    json_put_count(&w, "params", plan->tensors.params);
-    json_put_count(&w, "active_params", plan->tensors.active_params);
-    json_put_count(&w, "trained_params", plan->tensors.trained_params);
-    json_put_count(&w, "flops_per_token", flops_per_token(&plan->config, plan->seq_len));
-    json_put_string(&w, "device", on_gpu ? "cuda" : "cpu");
-    json_put_count(&w, "ranks", plan->layout.ranks);
-    json_put_count(&w, "ep", plan->layout.ep);
-    if (o->steps == AUTO) fputs("null", json_key(&w, "steps")); // they depend on data that is not there yet
-    else json_put_count(&w, "steps", o->steps);
-    json_put_count(&w, "batch", o->batch);
-    json_put_count(&w, "seq_len", o->seq_len);
-    json_put_count(&w, "micro_batch", plan->micro_batch);
-    fputc('{', json_key(&w, "memory_per_rank"));
-    for (Use use = 0; use < NUM_USES; use++) printf("\"%s\": %zu, ", use_names[use], memory->bytes[use]);
-    printf("\"total\": %zu}", memory->total);
-    json_put_count(&w, "checkpoint_bytes", checkpoint_size(plan));
-
-    // The bytes that one rank sends in a step: for ZeRO-1, and for the experts' all-to-all.
-    const size_t value_bytes = on_gpu ? 2 : 4;
-    const double tokens = (double)(o->batch * o->seq_len) / (double)o->gpus;
-    const double per_token = exchange_bytes_per_token(&o->model, o->ep, o->recompute, value_bytes);
-    const size_t zero_1 = plan->train ? sharding_bytes(&plan->sharding, value_bytes) : 0;
-    const size_t all_to_all = plan->train ? (size_t)round(tokens * per_token) : 0;
-    json_put_count(&w, "exchanged_bytes_per_step", zero_1 + all_to_all);
-    json_put_count(&w, "all_to_all_bytes_per_step", all_to_all);
-    json_end(&w);
 }

@@ -16,6 +16,7 @@ typedef struct {
     const Backend *backend;
     Plan plan;
     Memory memory;    // what the plan takes on this rank
+    size_t room;      // what it may take
     Text why_not_gpu; // what sent the run to the CPU, with the remedy; or ""
 
     // The rest is for a GPU.
@@ -50,21 +51,21 @@ static size_t libraries_share(size_t memory) { return min_size(memory / 8, 50000
 // Otherwise it is tight. That affects the results' bits, so a run that was tight stays so on a resume, if it still
 // fits.
 static Plan plan_on_card(const Options *o, const SavedRun *saved, const Card *card, Kernels wish, size_t available) {
-    const Backend *gpu = &cuda_model()->backend;
-    const bool hopper = on_any_rank(card->arch == 90 || *card->problem); // --dry-run without a card assumes an H100
+    const bool hopper = on_any_rank(card->arch == 90);
+    const bool may_have_cudnn = o->card || !cuda_model() || cuda_model()->cudnn;
     const bool stays_tight = resumes_on_such_a_card(saved, card) && saved->options.memory_was_tight;
     Kernels hungriest = wish;
     if (wish.gemm == GEMM_AUTO && hopper) hungriest.gemm = GEMM_WGMMA;
-    if (wish.attention == ATTENTION_AUTO && cuda_model()->cudnn) hungriest.attention = ATTENTION_CUDNN;
+    if (wish.attention == ATTENTION_AUTO && may_have_cudnn) hungriest.attention = ATTENTION_CUDNN;
 
     size_t micro_batch = micro_batch_on(DEVICE_CUDA, o, saved);
     Plan plan = plan_for_gpu(o, micro_batch, card->arch, stays_tight ? wish : hungriest, !stays_tight, available);
-    if (plan_fits(gpu, &plan, available)) return plan;
+    if (plan_fits(&planned_gpu, &plan, available)) return plan;
     plan_free(&plan);
 
     if (!was_typed(o, &o->micro_batch)) micro_batch = AUTO; // an inherited one no longer fits
     plan = plan_for_gpu(o, micro_batch, card->arch, hungriest, true, available);
-    if (plan_fits(gpu, &plan, available)) return plan;
+    if (plan_fits(&planned_gpu, &plan, available)) return plan;
     plan_free(&plan);
     return plan_for_gpu(o, micro_batch, card->arch, wish, false, available);
 }
@@ -113,24 +114,23 @@ static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
 // the card, `why_not_gpu` says why.
 static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedRun *saved) {
     DeviceSetup s = {.device = DEVICE_CUDA, .card = ranks->card};
-    const bool imagined = o->dry_run && ranks->device == DEVICE_CUDA && cuda_model() && *s.card.problem;
-    s.why_not_gpu = *s.card.problem && !imagined ? text("%s", s.card.problem) : gpu_model_problem(o, saved);
+    s.why_not_gpu = *s.card.problem ? text("%s", s.card.problem) : gpu_model_problem(o, saved);
     if (*s.why_not_gpu.s) return s;
-    assert(cuda_model()); // in a build without CUDA, the card always has a problem
 
     // The plan is made for the card's whole memory, and not for what happens to be free, so that it repeats.
-    size_t memory = imagined ? 80000000000 : SIZE_MAX;
-    for (size_t rank = 0; !imagined && rank < world.ranks; rank++)
-        memory = min_size(memory, ranks->info[rank].gpu_memory);
-    const size_t usable = memory - libraries_share(memory);
+    size_t memory = SIZE_MAX;
+    for (size_t rank = 0; rank < world.ranks; rank++) memory = min_size(memory, ranks->info[rank].gpu_memory);
+    s.room = memory - libraries_share(memory);
     const Kernels wish = wished_kernels(o, resumes_on_such_a_card(saved, &s.card) ? &saved->options : NULL);
-    s.backend = &cuda_model()->backend;
-    s.plan = plan_on_card(o, saved, &s.card, wish, usable);
+    s.backend = &planned_gpu;
+    s.plan = plan_on_card(o, saved, &s.card, wish, s.room);
     if (s.plan.trains_masked && wish.attention == ATTENTION_CUDNN && attention_is_pinned(o))
         die("--attention cudnn cannot serve examples or --doc-mask, since " CUDNN_HAS_NO_MASK "; use --attention mma");
     s.memory = s.backend->measure(&s.plan);
     if (o->dry_run) return s;
 
+    assert(cuda_model()); // in a build without CUDA, the card always has a problem
+    s.backend = &cuda_model()->backend;
     check_one_rank_a_gpu(ranks);
     check_wishes(o, wish, &s.card, false);
     const double start = now();
@@ -147,7 +147,7 @@ static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedR
     const size_t available = unused - min_size(unused, libraries_share(memory) / 2);
     if (s.memory.total > available) {
         plan_free(&s.plan);
-        s.plan = plan_on_card(o, saved, &s.card, wish, min_size(available, usable));
+        s.plan = plan_on_card(o, saved, &s.card, wish, min_size(available, s.room));
     }
     s.plan.kernels = choose_kernels(&s.passed_over, o, wish, verdicts, s.plan.roomy);
     s.memory = s.backend->measure(&s.plan);
@@ -161,7 +161,7 @@ static DeviceSetup set_up_gpu(const Options *o, const Ranks *ranks, const SavedR
 // The stage
 
 static DeviceSetup set_up_cpu(const Options *o, const SavedRun *saved, const Backend *cpu, size_t available) {
-    DeviceSetup s = {.device = DEVICE_CPU, .backend = cpu};
+    DeviceSetup s = {.device = DEVICE_CPU, .backend = cpu, .room = available};
     s.plan = plan_for_cpu(o, micro_batch_on(DEVICE_CPU, o, saved), cpu, available);
     s.memory = cpu->measure(&s.plan);
     return s;
@@ -174,6 +174,7 @@ static DeviceSetup choose_device(const Options *o, const Ranks *ranks, const Sav
         gpu = set_up_gpu(o, ranks, saved);
         if (!*gpu.why_not_gpu.s) return gpu;
         const char *without = !was_typed(o, &o->gpus) ? "" : o->ep > 1 ? " without --gpus and --ep" : " without --gpus";
+        if (o->card && o->dry_run) die("%s, or drop --card", gpu.why_not_gpu.s);
         if (ranks->device == DEVICE_CUDA) die("%s, or use --device cpu%s", gpu.why_not_gpu.s, without);
         plan_free(&gpu.plan);
     }

@@ -6,6 +6,7 @@
 #include "moe/ranks/collectives.h"
 #include "moe/ranks/hosts.h"
 #include "moe/ranks/rendezvous.h"
+#include "moe/run/cards.h"
 #include "moe/run/options.h"
 
 typedef struct {
@@ -87,6 +88,14 @@ static RankInfo *gather_rank_info(const Card *card) {
     return info;
 }
 
+// A dry run plans for the card that --card names. One that asks for GPUs and has none plans for an H100.
+static void imagine_card(Ranks *ranks, const Options *o) {
+    if (o->card && o->device == DEVICE_CPU) die("--card plans for a GPU, and --device cpu does not; drop one of them");
+    if (!o->card && (ranks->device != DEVICE_CUDA || !*ranks->card.problem)) return;
+    ranks->device = DEVICE_CUDA;
+    ranks->card = named_card(o->card ? o->card : "H100");
+}
+
 static Ranks start_ranks(const Options *o) {
     Ranks ranks = {.device = o->gpus != AUTO && o->device == DEVICE_AUTO ? DEVICE_CUDA : o->device};
     if (o->gpus != AUTO && !o->dry_run) start_local_ranks(o->gpus, ranks.device);
@@ -100,6 +109,7 @@ static Ranks start_ranks(const Options *o) {
         else connect_cpu_ranks(ranks.device, &ranks.card);
     }
     if (world.rank > 0) silence_own_output();
+    if (o->dry_run) imagine_card(&ranks, o);
     ranks.info = gather_rank_info(&ranks.card);
     limit_threads(threads_of_rank(ranks.info, world.ranks, world.rank));
     return ranks;

@@ -109,6 +109,7 @@ static void warn_of_unused_flags(const Run *run) {
         {"micro-batch",                    run->typed.micro_batch != AUTO && run->typed.micro_batch > o->micro_batch,
                                                                                           "beyond a rank's share of --batch"},
 
+        {"card",                           true,                                          "without --dry-run"},
         {"save-every|keep",                o->no_save,                                    "with --no-save"},
         {"eval-choices",                   !o->eval_every,                                "with --eval-every 0"},
         {"val-data",                       !o->eval_every,                                "with --eval-every 0, except on what is held out"},
