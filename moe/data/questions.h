@@ -178,7 +178,7 @@ static inline Bytes read_questions_text(const char *path) {
     if (!is_known || (f.kind != TEXT && f.kind != JSON_LINES))
         die("--eval-choices %s is not JSONL; write it with a question on each line, as datasets' to_json does", path);
 
-    TextStart all = {.reader = open_text(&f, NULL)};
+    TextStart all = {.reader = open_text(&f, "ctx")};
     for (size_t size = SHORT_START; !all.reader.ended && size <= MAX_QUESTIONS_BYTES; size *= 4) read_start(&all, size);
     close_text(&all.reader);
     if (*all.reader.problem.s) die("--eval-choices %s: %s", path, all.reader.problem.s);

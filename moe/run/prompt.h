@@ -9,7 +9,7 @@ static char *read_prompt_file(const char *path) {
     const DataFile file = {.path = (char *)path, .memory = content.at, .size = content.size};
     const size_t room = 2 * content.size + 2 * MIN_TEXT_ROOM; // UTF-16 can grow
     char *prompt = allocate(room + 1, 1);
-    TextReader reader = open_text(&file, NULL);
+    TextReader reader = open_text(&file, "text");
     size_t size = read_text(&reader, prompt, room);
     close_text(&reader);
     free(content.at);
