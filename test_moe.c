@@ -8,6 +8,7 @@
 #include "dev/tests/c/test_command_line.h"
 #include "dev/tests/c/test_corpora.h"
 #include "dev/tests/c/test_data.h"
+#include "dev/tests/c/test_evaluations.h"
 #include "dev/tests/c/test_examples.h"
 #include "dev/tests/c/test_formats.h"
 #include "dev/tests/c/test_kernels.h"
@@ -27,6 +28,7 @@
 #include "dev/tests/c/test_ranks.h"
 #endif
 #ifdef WITH_CUDA
+#include "dev/tests/cuda/test_cuda_experiments.h"
 #include "dev/tests/cuda/test_cuda_kernels.h"
 #include "dev/tests/cuda/test_cuda_runs.h"
 #include "dev/tests/cuda/test_cuda_tuning.h"
@@ -429,7 +431,7 @@ static Routing route(const float *logits, const float *bias, size_t N, const Con
 
 static double balance_of(Routing r, size_t N, const Config *c) {
     Totals totals = {0};
-    router_losses(&totals, take(c->experts, sizeof(size_t)), nans(2 * N), r, 1, N, c);
+    router_losses(&totals, take(c->experts, sizeof(size_t)), nans(3 * N), r, 1, N, c);
     return totals.aux_loss / (double)N;
 }
 

@@ -61,7 +61,7 @@ static void plan_and_save(Run *run) {
     check_layout(o);
     check_mixer(o);
     run->setup = set_up_cpu(o, &run->saved, &cpu_backend, 1000000000);
-    print_dry_run(o, &run->setup.plan, &run->setup.memory, false);
+    print_dry_run(o, &run->setup);
 
     Bytes printed;
     FILE *f = print_into(&printed);
@@ -183,6 +183,21 @@ static void fuzz_data(Bytes input) {
     close_source(&source);
 }
 
+// The first byte chooses the tokenizer.
+static void fuzz_questions(Bytes input) {
+    if (!input.size) return;
+    const Tokenizer *t = &tokenizers[*input.at & 1];
+    put("questions.jsonl", (Bytes){input.at + 1, input.size - 1});
+    enum { T = 24 };
+    Questions q = read_questions("questions.jsonl", t, T, t->size);
+    for (size_t i = 0; i < q.packing.sequences; i++) {
+        int inputs[T], targets[T], positions[T], length;
+        fill_row((BatchRow){inputs, targets, positions, &length}, q.tokens.at, &q.packing, i, T, t->size);
+        assert(length > 0 && length <= T && targets[length - 1] != NO_TARGET);
+    }
+    questions_free(&q);
+}
+
 // state.json, as if its checksum had held; and the same bytes as checksums.json, the log and settings.json.
 static void fuzz_state(Bytes input) {
     put("run/step-000004/" STATE_FILE, input);
@@ -237,9 +252,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     static const struct {
         const char *name;
         void (*run)(Bytes input);
-    } targets[] = {{"json", fuzz_json},           {"config", fuzz_config},  {"safetensors", fuzz_safetensors},
-                   {"tokenizer", fuzz_tokenizer}, {"data", fuzz_data},      {"state", fuzz_state},
-                   {"flags", fuzz_flags},         {"adapter", fuzz_adapter}};
+    } targets[] = {{"json", fuzz_json},           {"config", fuzz_config},   {"safetensors", fuzz_safetensors},
+                   {"tokenizer", fuzz_tokenizer}, {"data", fuzz_data},       {"state", fuzz_state},
+                   {"flags", fuzz_flags},         {"adapter", fuzz_adapter}, {"questions", fuzz_questions}};
     for (size_t i = 0; i < LENGTH(targets); i++)
         if (equal(targets[i].name, environment("FUZZ_TARGET", ""))) target = targets[i].run;
     if (!target || !exists("sample/config.json")) die("%s needs a target, and is started by dev/fuzz/run.sh", **argv);

@@ -8,7 +8,7 @@ shift
 work=$(mktemp -d) && cd "$work" || exit 1
 trap 'rm -rf "$work"' EXIT
 
-mkdir -p model tokenizer adapter run/step-000004/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags,adapter}
+mkdir -p model tokenizer adapter run/step-000004/trainer seeds/{json,config,safetensors,tokenizer,data,state,flags,adapter,questions}
 cp -R "$fixtures/format-1/step-000004" sample && cp sample/model.safetensors model/shard || exit 1
 for config in "$fixtures"/*/config.json; do cp "$config" "seeds/config/$(basename "${config%/*}")"; done
 cp sample/*.json sample/trainer/*.json seeds/json
@@ -40,6 +40,8 @@ printf '\021%s\n' '{"messages": [{"role": "assistant", "content": "a"}]}' > seed
 printf '\003\001\000\002\000\003\000\004\000' > seeds/data/bare
 printf '\014\223NUMPY\001\000\072\000%s\n\001\000\002\000' "{'descr': '<u2', 'fortran_order': False, 'shape': (1, 2)}" > seeds/data/npy
 { printf '\013' && cat "$fixtures/format-1/shards/shard-000000.bin"; } > seeds/data/shard
+printf '\001%s\n%s\n' '{"ctx": "a ", "endings": ["b", "c d"], "label": 1}' \
+    '{"activity_label": "A", "ctx_a": "b [title] c", "ctx_b": "d", "ctx": "", "endings": ["[x] e", "f"], "label": "0"}' > seeds/questions/both
 printf '%s\0' --family glm4_moe --experts=16 --top-k 4 --gpus 4 --ep 2 --lr 1e-3 --recompute --prompt a > seeds/flags/model
 printf '%s\0' --init sample --tokenizer sample --steps 0 --seq-len auto --out run > seeds/flags/init
 printf '%s\0' --mix 3:a --mix=0.5:b:c --mix 0:d --resume-from sample --out branch --new-data --steps 9 > seeds/flags/branch
@@ -53,7 +55,7 @@ printf '%s\0' --mix 3:a --mix=0.5:b:c --mix 0:d --resume-from sample --out branc
 
 export ASAN_OPTIONS=quarantine_size_mb=64 # so that the memory cap is on the parser
 passed=0 failed=0
-for target in ${FUZZ_TARGETS:-json config safetensors tokenizer data state flags adapter}; do
+for target in ${FUZZ_TARGETS:-json config safetensors tokenizer data state flags adapter questions}; do
     corpus=("$here/corpus/$target" "seeds/$target") log=$here/$target.log
     mkdir -p "${corpus[0]}"
     [ -f "${*: -1}" ] && corpus=()

@@ -164,8 +164,11 @@ static inline void add_weighted_path(WeightedPaths *list, const Flag *flag, cons
     list->at[list->count++] = (WeightedPath){.word = value, .name = path, .path = path, .weight = strtod(value, NULL)};
 }
 
+// Inlined where `values` is a small struct, the next functions make gcc warn of types of flag that it does not have.
+#define NOT_INLINED __attribute__((noinline, unused))
+
 // Parses a value into its field. A string is not copied, so it must outlive `values`.
-static inline void flag_set(void *values, const Flag *flag, const char *value) {
+NOT_INLINED static void flag_set(void *values, const Flag *flag, const char *value) {
     void *field = (char *)values + flag->field;
     const bool automatic = is_auto_for(flag, value);
     if (flag->type == PATH && !*value) die("--%s is empty; give it a path", flag->name);
@@ -188,7 +191,7 @@ static inline Text weighted_paths_text(const WeightedPaths *list) {
 }
 
 // Returns a value as a user would type it. Only the first 1000 bytes of a string or a list are kept.
-static inline Text flag_get(const void *values, const Flag *flag) {
+NOT_INLINED static Text flag_get(const void *values, const Flag *flag) {
     const void *field = (const char *)values + flag->field;
     switch (flag->type) {
     case COUNT: return *(const size_t *)field == AUTO ? text("auto") : text("%zu", *(const size_t *)field);

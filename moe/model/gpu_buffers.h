@@ -50,12 +50,12 @@ static inline RowSizes row_sizes(const Plan *plan) {
 // weights and each moment take only a shard.
 
 // clang-format off
-#define BUCKET_BUFFERS(X)                                              \
-    /* pointer             bytes use            present if elements */ \
-    X(b.weights,           2,    FOR_WEIGHTS,   true,      whole)      \
-    X(b.states[WEIGHTS],   4,    FOR_WEIGHTS,   true,      shard)      \
-    X(b.states[GRADIENTS], 4,    FOR_GRADIENTS, train,     whole)      \
-    X(b.states[ADAM_M],    4,    FOR_OPTIMIZER, train,     shard)      \
+#define BUCKET_BUFFERS(X)                                                  \
+    /* pointer             bytes use            present if elements */     \
+    X(b.weights,           2,    FOR_WEIGHTS,   true,      whole)          \
+    X(b.states[WEIGHTS],   4,    FOR_WEIGHTS,   true,      shard)          \
+    X(b.states[GRADIENTS], 4,    FOR_GRADIENTS, train,     whole)          \
+    X(b.states[ADAM_M],    4,    FOR_OPTIMIZER, train,     shard)          \
     X(b.states[ADAM_V],    4,    FOR_OPTIMIZER, train,     second_moments)
 // clang-format on
 
@@ -94,42 +94,42 @@ static inline BufferList tensor_buffers(const Plan *plan, const Tensor *t) {
 static inline bool layers_share_activations(const Plan *plan) { return plan->recompute || !plan->train; }
 
 // clang-format off
-#define LAYER_BUFFERS(X)                                                                                  \
-    /* pointer           bytes use              present if             elements */                        \
-    X(l.x,               2,    FOR_ACTIVATIONS, own_input,             N * C)                             \
-    X(l.attn_in,         2,    FOR_ACTIVATIONS, own,                   N * C)                             \
-    X(l.qkv,             2,    FOR_ACTIVATIONS, own,                   N * qkv_width(c))                  \
-    X(l.rotated,         2,    FOR_ACTIVATIONS, own && c->qk_norm,     N * rotated_width(c))              \
-    X(l.attended,        2,    FOR_ACTIVATIONS, own,                   N * attended_width(c))             \
-    X(l.lse,             4,    FOR_ACTIVATIONS, own,                   B * c->heads * padded_length(T))   \
-    X(l.middle,          2,    FOR_ACTIVATIONS, own,                   N * C)                             \
-    X(l.mlp_in,          2,    FOR_ACTIVATIONS, own,                   N * C)                             \
-    X(l.mlp_h,           2,    FOR_ACTIVATIONS, own,                   N * 2 * M)                         \
-    /* The router */                                                                                      \
-    X(l.router_parts,    2,    FOR_WEIGHTS,     moe,                   WEIGHT_PARTS * round_up(E, 8) * C) \
-    X(l.routing.logits,  4,    FOR_ACTIVATIONS, moe,                   N * E)                             \
-    X(l.routing.lse,     8,    FOR_ACTIVATIONS, moe,                   N)                                 \
-    X(l.routing.ids,     4,    FOR_ACTIVATIONS, moe,                   N * K)                             \
-    X(l.routing.gates,   4,    FOR_ACTIVATIONS, moe,                   N * K)                             \
-    X(l.routing.counts,  4,    FOR_ACTIVATIONS, moe,                   B * E)                             \
-    /* The experts */                                                                                     \
-    X(l.rows.offsets,    4,    FOR_ACTIVATIONS, own_rows,              offsets_size(E / ep))              \
-    X(l.rows.of_slot,    4,    FOR_ACTIVATIONS, own_rows,              sizes.capacity.received * K)       \
-    X(l.rows.token,      4,    FOR_ACTIVATIONS, own_rows,              R)                                 \
-    X(l.rows.gate,       4,    FOR_ACTIVATIONS, own_rows,              R)                                 \
-    X(l.expert_h,        2,    FOR_ACTIVATIONS, own_rows,              R * 2 * c->expert_dim)             \
-    /* Variants */                                                                                        \
-    X(l.shared_gates,    4,    FOR_ACTIVATIONS, own && c->shared_gate, N)                                 \
-    X(l.routing.batch_counts, 4, FOR_ACTIVATIONS, moe && plan->balances_batch, E + 1)                     \
-    X(l.q_latent,        2,    FOR_ACTIVATIONS, own,                   N * c->q_rank)                     \
-    X(l.q_normed,        2,    FOR_ACTIVATIONS, own,                   N * c->q_rank)                     \
-    X(l.kv_latent,       2,    FOR_ACTIVATIONS, own,                   N * c->kv_rank)                    \
-    X(l.kv_normed,       2,    FOR_ACTIVATIONS, own,                   N * c->kv_rank)                    \
-    /* Expert parallelism */                                                                              \
-    X(l.by_rank.offsets, 4,    FOR_ACTIVATIONS, own_rows,              offsets_size(ep))                  \
-    X(l.by_rank.token,   4,    FOR_ACTIVATIONS, own_rows,              sizes.sent)                        \
-    X(l.by_rank.of_slot, 4,    FOR_ACTIVATIONS, own_rows,              sizes.sent)                        \
-    X(l.received_x,      2,    FOR_ACTIVATIONS, own_rows,              sizes.received * C)
+#define LAYER_BUFFERS(X)                                                                                             \
+    /* pointer                bytes use              present if                   elements */                        \
+    X(l.x,                    2,    FOR_ACTIVATIONS, own_input,                   N * C)                             \
+    X(l.attn_in,              2,    FOR_ACTIVATIONS, own,                         N * C)                             \
+    X(l.qkv,                  2,    FOR_ACTIVATIONS, own,                         N * qkv_width(c))                  \
+    X(l.rotated,              2,    FOR_ACTIVATIONS, own && c->qk_norm,           N * rotated_width(c))              \
+    X(l.attended,             2,    FOR_ACTIVATIONS, own,                         N * attended_width(c))             \
+    X(l.lse,                  4,    FOR_ACTIVATIONS, own,                         B * c->heads * padded_length(T))   \
+    X(l.middle,               2,    FOR_ACTIVATIONS, own,                         N * C)                             \
+    X(l.mlp_in,               2,    FOR_ACTIVATIONS, own,                         N * C)                             \
+    X(l.mlp_h,                2,    FOR_ACTIVATIONS, own,                         N * 2 * M)                         \
+    /* The router */                                                                                                 \
+    X(l.router_parts,         2,    FOR_WEIGHTS,     moe,                         WEIGHT_PARTS * round_up(E, 8) * C) \
+    X(l.routing.logits,       4,    FOR_ACTIVATIONS, moe,                         N * E)                             \
+    X(l.routing.lse,          8,    FOR_ACTIVATIONS, moe,                         N)                                 \
+    X(l.routing.ids,          4,    FOR_ACTIVATIONS, moe,                         N * K)                             \
+    X(l.routing.gates,        4,    FOR_ACTIVATIONS, moe,                         N * K)                             \
+    X(l.routing.counts,       4,    FOR_ACTIVATIONS, moe,                         B * E)                             \
+    /* The experts */                                                                                                \
+    X(l.rows.offsets,         4,    FOR_ACTIVATIONS, own_rows,                    offsets_size(E / ep))              \
+    X(l.rows.of_slot,         4,    FOR_ACTIVATIONS, own_rows,                    sizes.capacity.received * K)       \
+    X(l.rows.token,           4,    FOR_ACTIVATIONS, own_rows,                    R)                                 \
+    X(l.rows.gate,            4,    FOR_ACTIVATIONS, own_rows,                    R)                                 \
+    X(l.expert_h,             2,    FOR_ACTIVATIONS, own_rows,                    R * 2 * c->expert_dim)             \
+    /* Variants */                                                                                                   \
+    X(l.shared_gates,         4,    FOR_ACTIVATIONS, own && c->shared_gate,       N)                                 \
+    X(l.routing.batch_counts, 4,    FOR_ACTIVATIONS, moe && plan->balances_batch, E + 1)                             \
+    X(l.q_latent,             2,    FOR_ACTIVATIONS, own,                         N * c->q_rank)                     \
+    X(l.q_normed,             2,    FOR_ACTIVATIONS, own,                         N * c->q_rank)                     \
+    X(l.kv_latent,            2,    FOR_ACTIVATIONS, own,                         N * c->kv_rank)                    \
+    X(l.kv_normed,            2,    FOR_ACTIVATIONS, own,                         N * c->kv_rank)                    \
+    /* Expert parallelism */                                                                                         \
+    X(l.by_rank.offsets,      4,    FOR_ACTIVATIONS, own_rows,                    offsets_size(ep))                  \
+    X(l.by_rank.token,        4,    FOR_ACTIVATIONS, own_rows,                    sizes.sent)                        \
+    X(l.by_rank.of_slot,      4,    FOR_ACTIVATIONS, own_rows,                    sizes.sent)                        \
+    X(l.received_x,           2,    FOR_ACTIVATIONS, own_rows,                    sizes.received * C)
 // clang-format on
 
 static inline BufferList layer_buffers(const Plan *plan, size_t layer) {
@@ -203,11 +203,11 @@ enum { TOTAL = sizeof(GpuTotals) };
     X(s.lora_u,               2,     FOR_SCRATCH,     train,           thin)                            \
     X(s.lora_down_u,          2,     FOR_SCRATCH,     train,           thin)                            \
     /* Muon */                                                                                          \
-    X(s.muon.x[0],           2,     FOR_SCRATCH,     true,            muon.elements)                    \
-    X(s.muon.x[1],           2,     FOR_SCRATCH,     true,            muon.elements)                    \
-    X(s.muon.gram,           2,     FOR_SCRATCH,     true,            muon.grams)                       \
-    X(s.muon.square,         4,     FOR_SCRATCH,     true,            muon.grams)                       \
-    X(s.muon.squares,        4,     FOR_SCRATCH,     true,            muon.matrices * MUON_NORM_PARTS)  \
+    X(s.muon.x[0],            2,     FOR_SCRATCH,     true,            muon.elements)                   \
+    X(s.muon.x[1],            2,     FOR_SCRATCH,     true,            muon.elements)                   \
+    X(s.muon.gram,            2,     FOR_SCRATCH,     true,            muon.grams)                      \
+    X(s.muon.square,          4,     FOR_SCRATCH,     true,            muon.grams)                      \
+    X(s.muon.squares,         4,     FOR_SCRATCH,     true,            muon.matrices * MUON_NORM_PARTS) \
     /* Expert parallelism */                                                                            \
     X(s.destinations,         4,     FOR_SCRATCH,     true,            sent)                            \
     X(s.traffic,              8,     FOR_SCRATCH,     ep > 1,          ep * ep)                         \

@@ -68,7 +68,7 @@ static size_t seq_len_for_text(const Options *o, const Config *model) {
 static Options with_training_defaults(Options o, Config model) {
     o.model = model;
     o.lora = model.tuning.lora_rank;
-    o.lora_alpha = model.tuning.lora_alpha;
+    if (o.lora) o.lora_alpha = model.tuning.lora_alpha;
     real_default(&o.aux_loss, families[model.family].aux_loss);
     real_default(&o.z_loss, 0.001);
     real_default(&o.bias_rate, model.selection_bias ? families[model.family].bias_rate : 0);

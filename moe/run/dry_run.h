@@ -1,5 +1,5 @@
 // The report of --dry-run: the sizes of a run, whether it fits, which flags would make it, and how long it would take.
-// The JSON on stdout is for programs, and a few lines on stderr are for people.
+// The JSON on stdout is for programs, and for a GPU, a few lines on stderr are for people.
 #pragma once
 #include "moe/run/log.h"
 #include "moe/run/start_device.h"
@@ -131,9 +131,8 @@ static void write_dry_run(const Options *o, const DeviceSetup *s, const Forecast
 }
 
 static void explain_forecast(const Options *o, const DeviceSetup *s, const Forecast *f) {
-    const Text where = s->device == DEVICE_CUDA ? text("%zu x %s", o->gpus, s->card.name) : text("this machine");
-    fprintf(stderr, "The run %s %s. A rank needs %s of the %s that it can use, at --micro-batch %zu.\n",
-            f->fits ? "fits" : "does not fit", where.s, human_bytes((double)s->memory.total).s,
+    fprintf(stderr, "The run %s %zu x %s. A rank needs %s of the %s that it can use, at --micro-batch %zu.\n",
+            f->fits ? "fits" : "does not fit", o->gpus, s->card.name, human_bytes((double)s->memory.total).s,
             human_bytes((double)s->room).s, s->plan.micro_batch);
     if (*f->suggestion.s) fprintf(stderr, "It would fit with %s.\n", f->suggestion.s);
     else if (!f->fits)
@@ -146,5 +145,5 @@ static void explain_forecast(const Options *o, const DeviceSetup *s, const Forec
 static void print_dry_run(const Options *o, const DeviceSetup *s) {
     const Forecast f = forecast(o, s);
     write_dry_run(o, s, &f);
-    if (world.rank == 0 && (o->card || !f.fits)) explain_forecast(o, s, &f);
+    if (world.rank == 0 && s->device == DEVICE_CUDA && (o->card || !f.fits)) explain_forecast(o, s, &f);
 }

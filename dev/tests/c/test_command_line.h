@@ -67,6 +67,32 @@ TEST(dry_run) {
           !exists("runs"));
 }
 
+// None of this needs a card, or a build with CUDA.
+TEST(dry_run_for_a_card) {
+    const char *olmoe = "--family olmoe --layers 16 --dim 2048 --heads 16 --experts 64 --top-k 8 --expert-dim 1024 "
+                        "--vocab 50304 --seq-len 4096 --batch 64 --tokens 1e10 --device auto --peak-tflops auto "
+                        "--dry-run";
+    static const char *const too_small[] = {"--card H100", "--card rtx-4090 --gpus 2",
+                                            "--card A100 --gpus 8 --micro-batch 8"};
+    for (size_t i = 0; i < LENGTH(too_small); i++) {
+        const Result r = shell(COMMAND("%s %s", olmoe, too_small[i]));
+        const Json *plan = parse(r.out);
+        const char *suggested = json_text(json_get(plan, "suggest"));
+        CHECK(r.status == 0 && strstr(r.out, "\"fits\": false") && *suggested);
+        CHECK(strstr(r.err, "does not fit") && strstr(r.err, suggested));
+        CHECK(number(json_get(plan, "memory_per_rank"), "total") > number(plan, "available_bytes"));
+
+        const Result after = shell(COMMAND("%s %s %s", olmoe, too_small[i], suggested));
+        CHECK(strstr(after.out, "\"fits\": true") && strstr(after.err, "The run fits"));
+    }
+    const Json *plan = parse(shell(COMMAND("%s --card H100 --gpus 8", olmoe)).out);
+    check_near("tokens", number(plan, "total_tokens"), 1e10, 1e-4);
+    check_near("hours", number(plan, "hours"), 1e10 * number(plan, "flops_per_token") / (0.3 * 8 * 989e12) / 3600,
+               1e-3);
+    REFUSED("--card H1000|H100, ", "%s --card H1000", olmoe);
+    REFUSED("--card|--device", "%s --card H100 --device cpu", olmoe);
+}
+
 TEST(micro_batch_is_what_fits) {
     Run *run = bare_run(SMALL "--batch 64 --micro-batch 1");
     size_t least = run->setup.memory.total;

@@ -92,8 +92,12 @@ TEST(the_head_skips_tokens_that_do_not_count) {
     Run *run = masked_run("");
     const Config *c = &run->setup.plan.config;
     for (size_t n = 0; n < 4 * 9; n += 3) run->targets[n] = NO_TARGET;
+    Batch batch = sequences(run, 0, 4);
+    batch.lengths = (int[]){9, 9, 9, 9};
+    Totals totals = fresh_totals(run);
     const size_t before = gemm_flops;
-    accumulate(run);
-    const Work work = batch_work(sequences(run, 0, 4));
+    model_forward_and_loss(model_of(run), batch, &totals);
+    model_backward(model_of(run), batch);
+    const Work work = batch_work(batch);
     CHECK(work.targets == 24 && training_flops(c, work) == (double)(gemm_flops - before + 36 * attention_flops(c, 9)));
 }

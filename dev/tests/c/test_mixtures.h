@@ -150,7 +150,7 @@ TEST(each_source_has_its_validation_loss_and_loads) {
 TEST(examples_and_text_share_a_batch) {
     enum { T = 16, B = 4 };
     put_sources();
-    Run *run = run_with_data("--seq-len 16 --mix 1:a.bin --mix 1:d.jsonl");
+    Run *run = run_with_data("--vocab 257 --seq-len 16 --mix 1:a.bin --mix 1:d.jsonl");
     CHECK(run->options.aux_loss > 0); // as on text
     Run *examples = run_with_data("--seq-len 16 --data d.jsonl");
     const Batch batch = training_batch(run, 0, B), alone = training_batch(examples, 0, B / 2);
@@ -161,7 +161,7 @@ TEST(examples_and_text_share_a_batch) {
         CHECK(same_bits(batch.positions + (b + 1) * T, alone.positions + b / 2 * T, T));
     }
     CHECK(step_size(run).tokens == batch_work(batch).tokens && step_size(run).targets == batch_work(batch).targets);
-    CHECK(run_with_data("--seq-len 16 --mix 0:a.bin --mix 1:d.jsonl")->options.aux_loss == 0);
+    CHECK(run_with_data("--vocab 257 --seq-len 16 --mix 0:a.bin --mix 1:d.jsonl")->options.aux_loss == 0);
 }
 
 TEST(mixture_resumes_to_the_same_bits) {

@@ -60,6 +60,20 @@ def test_tiny_deepseek_v3_learns():
     assert (config["model_type"], config["n_group"], config["q_lora_rank"]) == ("deepseek_v3", 4, 64)
 
 
+def test_ablation_ends_in_the_page():
+    Path("code.c").write_text("int main(void) { return 0; }\n" * 50)
+    flags = "--device cpu --peak-tflops 1 --layers 1 --dim 16 --heads 1 --seq-len 8 --steps 2 --eval-tokens 16"
+    script = [ROOT / "scripts/ablation.sh", *flags.split()]
+    assert "warning" not in run(script, CODE="code.c").stdout
+    logs = {path: path.read_text() for path in Path("runs/ablation").glob("*/log.jsonl")}
+    assert len({log_records(path.parent, "val_loss")[-1]["val_loss"] for path in logs}) == 8
+
+    Path("runs/ablation/ablation.html").unlink()
+    run(script, CODE="code.c")
+    assert logs == {path: path.read_text() for path in logs}
+    assert all(path.parent.name in Path("runs/ablation/ablation.html").read_text() for path in logs)
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "billions", "gigabytes"),
     [
@@ -194,8 +208,9 @@ def test_compare():
     losses = [log_records(f"out/selection-bias-{seed}", "val_loss")[-1]["val_loss"] for seed in (1, 2)]
     assert f"| selection bias | {sum(losses) / 2:.3f} ({losses[0]:.3f}, {losses[1]:.3f}) |" in printed
     rows = [line.split(" | ")[0] for line in printed.splitlines() if line.startswith("| ")]
-    assert len(rows) == 8 and all(f"\n{row} |" in (ROOT / "docs/learning.md").read_text() for row in rows)
-    assert {path.name for path in Path("out").glob("*.png")} == {"moe_and_dense.png", "balancing.png"}
+    assert all(f"\n{row} |" in (ROOT / "docs/learning.md").read_text() for row in rows[:8])
+    assert [row.split(", lr")[0] for row in rows[-3:]] == ["| adamw, 6 steps", "| muon, 4 steps", "| muon, 3 steps"]
+    assert {path.name for path in Path("out").glob("*.png")} == {"moe_and_dense.png", "balancing.png", "muon.png"}
 
 
 def make_bench(flags, status=0):
