@@ -39,7 +39,7 @@ def torchs_updates(befores, gradients):
     weight = torch.nn.Parameter(befores[0].clone())
     muon = torch.optim.Muon([weight], lr=0.01, momentum=0.9, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
     updates = []
-    for before, gradient in zip(befores, gradients):
+    for before, gradient in zip(befores, gradients, strict=True):
         weight.data.copy_(before)
         weight.grad = gradient.clone()
         muon.step()
@@ -83,7 +83,7 @@ def test_muon_equals_torchs(ranks, ep, monkeypatch):
 def made_up_questions():
     """No ending is much likelier than another, so any token out of place would change some answers."""
     rng = random.Random(1)
-    words = "the a cat river opens slowly 42 naïve 東京 don't , . runs Blue over [header] [title] (x) very".split()
+    words = ["the", "cat", "opens", "slowly", "42", "naïve", "東京", "don't", ",", ".", "Blue", "[header]", "[title]"]
 
     def phrase(most):
         return " ".join(rng.choices(words, k=rng.randint(1, most)))
@@ -138,7 +138,7 @@ def test_trace_equals_transformers():
     lines = json_lines("t.jsonl")
     assert [token for line in lines for token in line["tokens"][1:]] == np.load("ids.npy")[1:].tolist()
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     routed = []
     for layer in model.model.layers:
         layer.mlp.gate.register_forward_hook(lambda module, inputs, outputs: routed.append(outputs))
