@@ -146,6 +146,19 @@ PRINTF_LIKE(1) static inline Text text(const char *format, ...) {
 
 static inline bool equal(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool starts_with(const char *s, const char *prefix) { return strncmp(s, prefix, strlen(prefix)) == 0; }
+
+// Replaces each `from` with `to`, which is no longer, as Python's str.replace does.
+static inline void replace_in_place(char *s, const char *from, const char *to) {
+    char *out = s;
+    while (*s) {
+        const bool found = starts_with(s, from);
+        const size_t written = found ? strlen(to) : 1;
+        memmove(out, found ? to : s, written);
+        out += written;
+        s += found ? strlen(from) : 1;
+    }
+    *out = 0;
+}
 static inline bool ends_with(const char *s, const char *suffix) {
     return strlen(s) >= strlen(suffix) && equal(s + strlen(s) - strlen(suffix), suffix);
 }

@@ -38,19 +38,6 @@ static inline bool is_hellaswag(const Json *record) {
     return json_get(record, "activity_label") && json_get(record, "ctx_a") && json_get(record, "ctx_b");
 }
 
-// Replaces each `from` with `to`, which is no longer, as Python's str.replace does.
-static inline void replace_in_place(char *s, const char *from, const char *to) {
-    char *out = s;
-    while (*s) {
-        const bool found = starts_with(s, from);
-        const size_t written = found ? strlen(to) : 1;
-        memmove(out, found ? to : s, written);
-        out += written;
-        s += found ? strlen(from) : 1;
-    }
-    *out = 0;
-}
-
 static inline size_t size_without_trailing_space(const char *s) {
     size_t size = strlen(s);
     while (size && isspace((unsigned char)s[size - 1])) size--;

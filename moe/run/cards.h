@@ -2,6 +2,7 @@
 #pragma once
 #include "moe/base/base.h"
 #include "moe/model/cuda_api.h"
+#include <ctype.h>
 
 // The figures are from NVIDIA's data sheets.
 typedef struct {

@@ -73,7 +73,8 @@ typedef struct {
 static Forecast forecast(const Options *o, const DeviceSetup *s) {
     Forecast f = {.fits = s->memory.total <= s->room, .mfu = ASSUMED_MFU[s->device]};
     if (!f.fits) f.suggestion = suggested_flags(o, s);
-    f.tokens = o->steps == AUTO ? NAN : (double)o->steps * (double)(o->batch * o->seq_len);
+    f.tokens = o->tokens == AUTO ? NAN : (double)o->tokens;
+    if (o->steps != AUTO) f.tokens = (double)o->steps * (double)(o->batch * o->seq_len);
     const bool looks_up = isnan(o->peak_tflops) && s->device == DEVICE_CUDA;
     const double peak = 1e12 * (looks_up ? gpu_peak_tflops(s->card.name) : o->peak_tflops) * (double)o->gpus;
     f.seconds = f.tokens * (double)flops_per_token(&o->model, o->seq_len) / (f.mfu * peak);
@@ -137,9 +138,12 @@ static void explain_forecast(const Options *o, const DeviceSetup *s, const Forec
     if (*f->suggestion.s) fprintf(stderr, "It would fit with %s.\n", f->suggestion.s);
     else if (!f->fits)
         fputs("No --ep, --recompute or --micro-batch is enough; use a smaller model or --seq-len.\n", stderr);
+    if (isnan(f->tokens)) fputs("Its length under --epochs needs the data; for a time, give --tokens.\n", stderr);
     if (f->seconds > 0 && f->seconds < 1e15)
-        fprintf(stderr, "Its %s tokens would take %s there, at an assumed MFU of %.0f%%.\n", human_count(f->tokens).s,
-                f->seconds < 60 ? "under a minute" : text("about %s", human_time(f->seconds).s).s, 100 * f->mfu);
+        fprintf(stderr, "Its %s tokens would take %s on %zu x %s, at an assumed MFU of %.0f%%.\n",
+                human_count(f->tokens).s,
+                f->seconds < 60 ? "under a minute" : text("about %s", human_time(f->seconds).s).s, o->gpus,
+                s->card.name, 100 * f->mfu);
 }
 
 static void print_dry_run(const Options *o, const DeviceSetup *s) {

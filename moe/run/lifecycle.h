@@ -116,6 +116,7 @@ static void open_output(Run *run) {
     if (world.rank > 0) return;
 
     rewind_output(output, run->saved.has_checkpoint, run->progress.step);
+    remove_outdated_trace(run);
     claim_token_caches(output, &run->data);
     keep_own_source(&run->options, &run->data);
     if (!run->options.no_save) write_file_list(output->path.s, &run->data);
@@ -168,6 +169,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     FILE *notes = print_into(&run->notes);
     if (run->typed.out) run->output.path = text("%s", run->typed.out);
     run->saved = find_saved_run(&run->typed, &run->output, notes);
+    if (run->saved.is_branch_point) run->output.trunk = folder_of(run->saved.checkpoint.s);
     decide_model_and_flags(run, notes);
     fclose(notes);
     const Options *o = &run->options;

@@ -107,7 +107,7 @@ def measures(record: Json) -> Json:
     """Returns the numbers of a record that we draw or tabulate. A source's validation loss is `val_loss:PATH`."""
     found = {key: record[key] for key in (*STEP_PANELS, *EVALUATION_PANELS) if key in record}
     for source, loss in record.get("val_losses", {}).items():
-        found[f"val_loss:{source}"] = loss
+        found[f"val_loss:{os.path.normpath(source)}"] = loss
     if churn := found.pop("churn", None):
         found["churn"] = np.array(churn, float).mean()
     if record.get("load") and len(record.get("loads", {})) > 1:
@@ -138,7 +138,8 @@ def read_run(label: str, path: Path) -> Run:
             for key, value in measures(record).items():
                 rows[key].extend([*position, math.nan if value is None else value])
             if record.get("load"):
-                loads = {"": record["load"], **record.get("loads", {})}
+                loads = {"": record["load"]}
+                loads |= {os.path.normpath(source): load for source, load in record.get("loads", {}).items()}
                 run.loads = {source: shares(load) for source, load in loads.items()}
                 run.load_step = last_step
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -246,7 +247,7 @@ def sources_of(runs: list[Run]) -> dict[str, str]:
     sources = [key.removeprefix("val_loss:") for key in keys if key.startswith("val_loss:")]
     if not sources:
         return {}
-    names = without_shared_ends([source.rstrip("/").split("/") for source in sources])
+    names = without_shared_ends([source.split("/") for source in sources])
     return {source: "/".join(name) for source, name in zip(sources, names)}
 
 
@@ -387,7 +388,7 @@ def read_trace(label: str, path: Path, wanted_layers: list[int] | None) -> Json:
                     for expert in chosen:
                         counts[layer, expert][str(piece)] += 1
             total += len(experts)
-            shown = passages[str(record.get("source", ""))]
+            shown = passages[os.path.normpath(record["source"]) if record.get("source") else ""]
             if sum(len(passage["pieces"]) for passage in shown) < TEXT_TOKENS:
                 shown.append(make_passage(record, pieces, layers))
         except (KeyError, TypeError, ValueError, IndexError) as error:

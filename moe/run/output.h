@@ -12,8 +12,9 @@
 // A run that is refused should leave nothing behind, so the folder is named, made and locked as late as possible. A
 // resumed run locks it at once. A new run does so when it has text to tokenize, or else just before the first step.
 typedef struct {
-    Text path; // "" until it has a name
-    int lock;  // the folder's descriptor, or 0 before it is locked; guard_files sees to it that no file gets 0
+    Text path;  // "" until it has a name
+    int lock;   // the folder's descriptor, or 0 before it is locked; guard_files sees to it that no file gets 0
+    Text trunk; // as a branch begins, the folder of the run that it comes from; or ""
     Log log;
     Json *settings;    // settings.json, as this run wrote it
     Steps checkpoints; // those that --keep counts, oldest first

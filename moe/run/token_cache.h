@@ -39,9 +39,8 @@ static uint64_t texts_digest(const DataFiles *files, bool with_times) {
 
 static Text tokens_folder(const Output *output) { return text("%s/tokens", output->path.s); }
 
-// Only rank 0 calls this. `own` says what its machine has.
-static void write_token_cache(const char *path, const Corpus *corpus, const Tokenizer *t, Output *output,
-                              const RankInfo *own) {
+// Only rank 0 calls this and the next two.
+static void prepare_for_cache(const char *path, Output *output) {
     if (!unclaimed.files.count) {
         before_leaving = remove_unclaimed;
         atexit(remove_unclaimed);
@@ -53,9 +52,23 @@ static void write_token_cache(const char *path, const Corpus *corpus, const Toke
     make_folders(output->path.s);
     lock_output(output);
     make_folders(tokens_folder(output).s);
+    names_add(&unclaimed.files, path);
+}
+
+// A cache is never changed in place, so a branch can share its trunk's. If no link can be made, it writes its own.
+static bool link_trunks_cache(const char *path, Output *output) {
+    const Text theirs = text("%s/tokens/%s", output->trunk.s, name_in_folder(path));
+    if (!*output->trunk.s || !exists(theirs.s)) return false;
+    prepare_for_cache(path, output);
+    return link(theirs.s, path) == 0;
+}
+
+// `own` says what rank 0's machine has.
+static void write_token_cache(const char *path, const Corpus *corpus, const Tokenizer *t, Output *output,
+                              const RankInfo *own) {
+    prepare_for_cache(path, output);
     const Text partial = text("%s.%d", path, (int)getpid());
     names_add(&unclaimed.files, partial.s);
-    names_add(&unclaimed.files, path);
     File f = open_to_write(partial.s);
 
     // The other ranks are only waiting, so this one takes their cores too.
@@ -80,7 +93,8 @@ static Text tokenize_through_cache(Corpus *corpus, const Tokenizer *t, Output *o
     const Text name = text("%s.cache", checksum_text(key).s);
     const Text path = text("%s/%s", tokens_folder(output).s, name.s);
     for (bool again = false;; again = true) {
-        if (world.rank == 0 && (again || !exists(path.s))) write_token_cache(path.s, corpus, t, output, rank_0);
+        if (world.rank == 0 && (again || (!exists(path.s) && !link_trunks_cache(path.s, output))))
+            write_token_cache(path.s, corpus, t, output, rank_0);
         barrier();
         if (!appears(tokens_folder(output).s, path.s)) refuse_unshared_output(output);
         File f = open_to_read(path.s);

@@ -17,20 +17,52 @@ static bool is_trace(const char *path) {
 }
 
 // An earlier trace is replaced, but no other file.
+static void check_trace_is_free(const char *path) {
+    if (exists(path) && !is_trace(path))
+        die("--trace %s is there already, and is no trace; choose another --trace", path);
+}
+
+// Returns what follows a folder in a path, going by their spelling, or "/" if the path is not in it.
+static Text path_within(const char *path, const char *folder) {
+    Text both[] = {text("%s/", absolute_path(path).s), text("%s/", absolute_path(folder).s)};
+    for (size_t i = 0; i < LENGTH(both); i++) {
+        replace_in_place(both[i].s, "/./", "/");
+        replace_in_place(both[i].s, "//", "/");
+    }
+    return text("%s", starts_with(both[0].s, both[1].s) ? both[0].s + strlen(both[1].s) : "/");
+}
+
+// The files that the run itself will write are not there yet.
+static bool is_in_the_runs_way(const Options *o) {
+    static const char *const own[] = {"log.jsonl/", "settings.json/", "latest/", "tokens/", "step-"};
+    const Text in_out = o->out ? path_within(o->trace, o->out) : text("/");
+    for (size_t i = 0; i < LENGTH(own); i++)
+        if (starts_with(in_out.s, own[i])) return true;
+    return !*in_out.s || (o->export_to && *path_within(o->trace, o->export_to).s != '/');
+}
+
 static void check_can_trace(const Run *run) {
     const Options *o = &run->options;
     if (!o->trace) return;
     if (run->data.validation.tokens < 2) die("--trace needs data to validate on; give --val-data, or drop --trace");
     if (world.rank > 0) return;
-    if (exists(o->trace) && !is_trace(o->trace))
-        die("--trace %s is there already, and is no trace; choose another --trace", o->trace);
+    if (o->trace[strlen(o->trace) - 1] == '/') die("--trace %s is a folder; give it a file's name", o->trace);
+    if (is_in_the_runs_way(o))
+        die("--trace %s is where the run writes its own files or its export; choose another --trace", o->trace);
+    check_trace_is_free(o->trace);
     check_can_write_in("--trace", o->trace, o->trace);
+}
+
+// Once a run takes further steps, its earlier trace must not pass for that of its end.
+static void remove_outdated_trace(const Run *run) {
+    if (run->options.trace && run->progress.step < run->options.steps) unlink(run->options.trace);
 }
 
 // A finished run can still be resumed just to trace it.
 static bool awaits_trace(const Run *run) {
     const Options *o = &run->options;
-    return on_any_rank(world.rank == 0 && o->trace && run->progress.step == o->steps && !exists(o->trace));
+    const bool is_due = o->trace && run->progress.step == o->steps && (run->typed.trace || !exists(o->trace));
+    return on_any_rank(world.rank == 0 && is_due);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -165,6 +197,7 @@ static void write_trace(Run *run) {
         }
     sync_and_close(&file);
     if (on_any_rank(*own_problem(run))) save_and_fail(run);
+    if (world.rank == 0) check_trace_is_free(o->trace);
     if (world.rank == 0) check_write(rename(partial.s, o->trace) == 0, o->trace);
     say(stdout, "traced      %s", o->trace);
 }

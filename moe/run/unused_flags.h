@@ -49,6 +49,16 @@ static bool changes_a_past_warmup(const Run *run) {
     return run->progress.step >= longer && o->warmup != run->saved.options.warmup && !shapes_the_rest;
 }
 
+#define TRAINING_FLAGS                                                                                        \
+    "lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|" \
+    "no-shuffle|recompute|attention|save-every|keep|profile|freeze|optimizer|momentum|balance-scope|log-every"
+
+static bool muon_has_a_tensor(const Run *run) {
+    FOR_TENSORS(t, run->setup.plan.tensors)
+        if (t->updater == MUON) return true;
+    return false;
+}
+
 static void warn_of_unused_flags(const Run *run) {
     const Options *o = &run->options;
     const Config *c = &o->model;
@@ -74,13 +84,13 @@ static void warn_of_unused_flags(const Run *run) {
         {"init",                           run->saved.has_checkpoint && !o->lora,          "on a run that goes on from its checkpoint"},
 
         {"bias-rate",                      adds_bias && !trains,                          "with --steps 0, except that the model gets a selection bias"},
-        {"lr|min-lr|warmup|schedule|decay-steps|beta1|beta2|adam-eps|weight-decay|clip|aux-loss|z-loss|bias-rate|"
-         "no-shuffle|recompute|attention|save-every|keep|profile|freeze|optimizer|momentum|balance-scope|log-every",
-                                           !trains,                                       "with --steps 0"},
+        {TRAINING_FLAGS,                   !trains,                                       "with --steps 0"},
+        {TRAINING_FLAGS "|eval-choices|eval-every",
+                                           trains && run->progress.step >= o->steps,      "when no step is left to take"},
         {"eval-every",                     !trains && o->eval_every,                      "with --steps 0"},
         {"no-save",                        !writes_output(o),                             "with --steps 0 and no --out"},
         {"data|mix",                       !trains && o->val_data,                        "with --steps 0 and --val-data"},
-        {"data|mix",                       !trains && !o->eval_every,                     "with --steps 0 and --eval-every 0"},
+        {"data|mix",                       !trains && !o->eval_every && !o->trace,        "with --steps 0 and --eval-every 0"},
 
         {"aux-loss|z-loss|bias-rate|balance-scope|dense-layers|gemm|router|renormalize|routed-scale|expert-groups|top-groups",
                                            !c->experts,                                   "on a dense model"},
@@ -91,6 +101,7 @@ static void warn_of_unused_flags(const Run *run) {
         {"expert-groups|top-groups",       c->top_groups == c->expert_groups && run->typed.model.expert_groups > 1,
                                                                                           "when a token may choose from all groups, except on the saved config and type"},
         {"momentum",                       o->optimizer != USE_MUON,                      "without --optimizer muon"},
+        {"optimizer|momentum",             c->tuning.muon && !muon_has_a_tensor(run),     "while attention and all MLPs are frozen"},
         {"lora-alpha",                     !o->lora,                                      "without --lora"},
         {"bias-rate",                      c->tuning.frozen[ROUTER_PART] && adds_bias,    "while the router is frozen, except that the model gets a selection bias"},
         {"bias-rate",                      c->tuning.frozen[ROUTER_PART],                 "while the router is frozen"},
@@ -112,8 +123,8 @@ static void warn_of_unused_flags(const Run *run) {
         {"card",                           true,                                          "without --dry-run"},
         {"save-every|keep",                o->no_save,                                    "with --no-save"},
         {"eval-choices",                   !o->eval_every,                                "with --eval-every 0"},
-        {"val-data",                       !o->eval_every,                                "with --eval-every 0, except on what is held out"},
-        {"eval-tokens",                    !o->eval_every && (o->val_data || has_trained || !trains),
+        {"val-data",                       !o->eval_every && !o->trace,                   "with --eval-every 0, except on what is held out"},
+        {"eval-tokens",                    !o->eval_every && !o->trace && (o->val_data || has_trained || !trains),
                                                                                           "with --eval-every 0"},
         {"eval-tokens",                    !has_data,                                     "without data to evaluate"},
         {"eval-tokens",                    asks_for_more_than_is_held_out(run),           beyond_hold_out.s},

@@ -85,7 +85,7 @@ TEST(dry_run_for_a_card) {
         const Result after = shell(COMMAND("%s %s %s", olmoe, too_small[i], suggested));
         CHECK(strstr(after.out, "\"fits\": true") && strstr(after.err, "The run fits"));
     }
-    const Json *plan = parse(shell(COMMAND("%s --card H100 --gpus 8", olmoe)).out);
+    const Json *plan = parse(shell(COMMAND("%s --card H100 --gpus 8 --data 'elsewhere/*'", olmoe)).out);
     check_near("tokens", number(plan, "total_tokens"), 1e10, 1e-4);
     check_near("hours", number(plan, "hours"), 1e10 * number(plan, "flops_per_token") / (0.3 * 8 * 989e12) / 3600,
                1e-3);

@@ -52,6 +52,15 @@ TEST(trace_replaces_only_a_trace) {
     succeed("mv t.jsonl first.jsonl");
     CHECK(strstr(TRAIN("--out run --resume").out, "traced"));
     CHECK(same_files("t.jsonl", "first.jsonl"));
+    const char *again = TRAIN("--out run --resume --trace t.jsonl --val-data notes.txt --lr 1").out;
+    CHECK(strstr(again, "--lr has no effect") && !same_files("t.jsonl", "first.jsonl"));
+
+    static const char *const taken[] = {"new", "./new/log.jsonl", "new/latest/t", "model/t.jsonl", "folder/"};
+    for (size_t i = 0; i < LENGTH(taken); i++)
+        REFUSED("--trace", TINY "--out new/ --export model --trace %s", taken[i]);
+    CHECK(!exists("new"));
+    REFUSED("not finite", "--out run --resume --steps 9 --lr 1e30 --clip 0");
+    CHECK(!exists("t.jsonl"));
     TRAIN(TINY "--experts 0 --no-save --trace t.jsonl");
     CHECK(!json_first(json_first(json_get(lines_of_trace("t.jsonl").at[0], "experts"))));
 }

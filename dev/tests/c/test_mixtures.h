@@ -333,6 +333,15 @@ TEST(branch_keeps_its_own_copy_of_our_source) {
     CHECK(same_files("trunk/tokens/own-source.txt", "branch/tokens/own-source.txt"));
 }
 
+TEST(branch_shares_its_trunks_tokens) {
+    succeed("seq -f '{\"text\": \"line %g\"}' 100 > a.jsonl");
+    TRAIN(TINY_WITHOUT_DATA "--data a.jsonl --steps 1 --out trunk");
+    TRAIN("--resume-from trunk --steps 2 --out branch");
+    succeed("test branch/tokens/*.cache -ef trunk/tokens/*.cache");
+    succeed("rm -r trunk");
+    TRAIN("--out branch --resume --steps 3");
+}
+
 TEST(bad_branches_are_refused) {
     TRAIN(TINY "--save-every 1 --export model --out trunk");
     TRAIN(TINY "--no-save --out unsaved");
