@@ -4,6 +4,7 @@
 #include "dev/tests/c/harness.h"
 #include "dev/tests/c/small_models.h"
 
+#include "dev/tests/c/test_bf16.h"
 #include "dev/tests/c/test_checkpoints.h"
 #include "dev/tests/c/test_command_line.h"
 #include "dev/tests/c/test_corpora.h"

@@ -266,7 +266,8 @@ static Heads heads_in(float *out, const Config *c) {
     return (Heads){.at = out, .pitch = attended_width(c), .heads = c->heads, .D = v_head_dim(c)};
 }
 
-static Attention attention_of(float *out, float *lse, float *scratch, float *qkv, Batch batch, const Config *c) {
+static Attention attention_of(float *out, float *lse, float *scratch, float *qkv, Batch batch, const Plan *plan) {
+    const Config *c = &plan->config;
     return (Attention){.q = q_in(qkv, c),
                        .k = k_in(qkv, c),
                        .v = v_in(qkv, c),
@@ -275,6 +276,7 @@ static Attention attention_of(float *out, float *lse, float *scratch, float *qkv
                        .B = batch.B,
                        .T = batch.T,
                        .scale = score_scale(c),
+                       .bf16 = plan->bf16_products,
                        .positions = batch.positions,
                        .scratch = scratch};
 }
@@ -1267,7 +1269,7 @@ static void attention_half_forward(Model *m, Layer *l, Batch batch) {
     rope_forward(l->rotated, l->qkv, l->w.qk_norm.data, m->rope_table, batch.positions, N, T, c);
     multiply(v_in(l->rotated, c).at, c->residual_scale, N, v_width(c), W);
     lap("qk-norm, rope");
-    Attention attention = attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c);
+    Attention attention = attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, m->plan);
     if (is_sampling && N) attention_with_cache(attention, l->kv_cache, batch.past);
     else attention_forward(attention);
     lap_with("attention", attention_forward_flops(c, attention_lengths(batch_work(batch))));
@@ -1280,7 +1282,7 @@ static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     size_t T = batch.T, N = batch.B * T, C = c->dim, W = qkv_width(c);
     linear_backward(m->s.dattended, NULL, m->dstream, l->attended, l->w.attn_out, N, C, attended_width(c));
     lap("projections backward");
-    attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, c),
+    attention_backward(attention_of(l->attended, l->lse, m->s.tiles, l->rotated, batch, m->plan),
                        attention_gradients(m->s.dqkv, m->s.delta, m->s.dkv, m->s.dattended, c));
     lap_with("attention backward", 2 * attention_forward_flops(c, attention_lengths(batch_work(batch))));
     multiply(v_in(m->s.dqkv, c).at, c->residual_scale, N, v_width(c), W);

@@ -45,6 +45,7 @@ SHAPES = {
         "--experts 16 --top-k 2 --expert-dim 128"
     ),
 }
+DEFAULT_MODEL = flags("--layers 4 --dim 128 --vocab 257 --seq-len 128")
 TOY = flags("--layers 1 --dim 16 --heads 2 --kv-heads 1 --head-dim 8 --vocab 257 --seq-len 8 --expert-dim 8")
 SHARD_TOKENS = 100_000_000
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
@@ -57,6 +58,10 @@ class Run:
     start_s: float  # until the first step began
     mfu: float
     tflops: float
+
+    @property
+    def peak(self) -> float:
+        return self.tflops / self.mfu
 
 
 @dataclass
@@ -157,6 +162,7 @@ class Entry:
     data: int = 10**6  # bytes
     variables: dict[str, str] = field(default_factory=dict)
     steps: int = 0  # in place of the usual number
+    precision: str = "fp32"
 
 
 def ours(b: Bench, entry: Entry) -> Run:
@@ -166,6 +172,7 @@ def ours(b: Bench, entry: Entry) -> Run:
         f"--steps={entry.steps or b.steps(shape)}",
         f"--out={out}",
         "--device=cpu",
+        f"--precision={entry.precision}",
         "--eval-every=0",
         "--no-save",
     ]
@@ -174,7 +181,7 @@ def ours(b: Bench, entry: Entry) -> Run:
         lines = [(time.perf_counter() - start, line) for line in child.process.stdout or []]
     log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
     start_s = next(seconds for seconds, line in lines if line.startswith("step")) - log[0]["ms"] / 1e3
-    if not entry.threads:
+    if not entry.threads and entry.precision == "fp32":
         b.best_peak = max(b.best_peak, log[0]["tflops"] / log[0]["mfu"])
         device = next(line for _, line in lines if line.startswith("device")).split(": ", 1)[1].split(", peak")[0]
         b.about["ours"] = f"{device}, highest peak {1e3 * b.best_peak:.0f} GFLOP/s."
@@ -182,10 +189,11 @@ def ours(b: Bench, entry: Entry) -> Run:
     return Run(ms, child.megabytes, start_s, mfu, tflops)
 
 
-def race(b: Bench, shape: Shape, mode: str, closest: float) -> Race:
+def race(b: Bench, entry: Entry, mode: str, dtype: str, closest: float) -> Race:
     """The peer and we take turns. A mode that is clearly slower than the `closest` so far gets only two."""
-    command = [sys.executable, str(Path(__file__).with_name("torch_peer.py")), *arguments(shape), "--device=cpu"]
-    command += [f"--steps={1 + b.steps(shape)}", f"--implementation={mode.removesuffix(', compiled')}", "--on-demand"]
+    command = [sys.executable, str(Path(__file__).with_name("torch_peer.py")), *arguments(entry.shape), "--device=cpu"]
+    command += [f"--steps={1 + b.steps(entry.shape)}", f"--implementation={mode.removesuffix(', compiled')}"]
+    command += [f"--dtype={dtype}", "--on-demand"]
     result = Race()
     with started(command + ["--compile"] * mode.endswith("compiled")) as peer:
         assert peer.process.stdin and peer.process.stdout
@@ -197,7 +205,7 @@ def race(b: Bench, shape: Shape, mode: str, closest: float) -> Race:
             turn = json.loads(line)
             b.about["peer"] = f"{turn['versions']}, {turn['threads']} threads."
             result.ms.append(turn["ms"])
-            result.ours.append(ours(b, Entry(shape)))
+            result.ours.append(ours(b, entry))
     result.megabytes = peer.megabytes
     return result
 
@@ -206,13 +214,14 @@ def fastest(races: dict[str, Race]) -> str:
     return min(races, key=lambda mode: races[mode].lead)
 
 
-def race_modes(b: Bench, shape: Shape) -> dict[str, Race]:
+def race_modes(b: Bench, entry: Entry, dtype: str = "float32") -> dict[str, Race]:
     """The peer is compiled with whichever way of running its experts was the faster."""
     races: dict[str, Race] = {}
+    shape = entry.shape
     modes = ["grouped_mm", "eager"] if shape["experts"] > 4 * shape.get("top-k", 0) else ["eager", "grouped_mm"]
     for mode in modes[: 2 if shape["experts"] else 1] + ["compile"] * (not b.toy):
         name = f"{fastest(races)}, compiled" if mode == "compile" else mode
-        races[name] = race(b, shape, name, races[fastest(races)].lead if races else float("inf"))
+        races[name] = race(b, entry, name, dtype, races[fastest(races)].lead if races else float("inf"))
     return races
 
 
@@ -239,8 +248,8 @@ def times(runs: list[Run]) -> list[float]:
 def against_pytorch(b: Bench) -> None:
     details = []
     for name, shape in SHAPES.items():
-        races = b.raced[name] = race_modes(b, b.sized(shape))
-        best, target = races[fastest(races)], "1.3" if name in ("dense", "coarse") else "1.8"
+        races = b.raced[name] = race_modes(b, Entry(b.sized(shape)))
+        best, target = races[fastest(races)], {"dense": "1.6", "coarse": "1.9"}.get(name, "2.5")
         b.report(f"tokens/s over PyTorch: `{name}`", target, ratio(best.ms, times(best.ours)))
         modes = "; ".join(f"{mode} {each.lead:.2f}" for mode, each in races.items())
         memory = best.ours[0].megabytes, min(each.megabytes for each in races.values())
@@ -249,6 +258,26 @@ def against_pytorch(b: Bench) -> None:
             leanest = memory[0] / memory[1]
     b.report("peak memory over PyTorch's on `fine`", "0.5", f"{leanest:.2f}")
     b.tables.append(table(["Shape", "Our ms a step", "PyTorch's over ours", "Our MB", "PyTorch's least"], details))
+
+
+def in_bf16(b: Bench) -> None:
+    """On a CPU that cannot multiply bf16, nobody would ask PyTorch to, so there is no race."""
+    coarse = b.sized(SHAPES["coarse"])
+    wide, narrow = in_turn(b, Entry(coarse), Entry(coarse, precision="bf16"))
+    gain = max(run.peak for run in narrow) / max(run.peak for run in wide)
+    b.report("the peak in bf16 over that in fp32", "1.8, for the next targets to apply", f"{gain:.2f}")
+    b.report("tokens/s in bf16 over fp32, on `coarse`", "1.6", ratio(times(wide), times(narrow)))
+    if gain < 1.5 and not b.toy:
+        return
+    for name, shape in SHAPES.items():
+        entry = Entry(b.sized(shape), precision="bf16")
+        races = {
+            f"{mode}, {dtype}": each
+            for dtype in ("bfloat16", "float32")
+            for mode, each in race_modes(b, entry, dtype).items()
+        }
+        target = "1.5" if name in ("dense", "coarse") else "2.2"
+        report_race(b, f"tokens/s in bf16 over PyTorch in any precision: `{name}`", target, races)
 
 
 def from_hub(name: str) -> str:
@@ -340,9 +369,10 @@ def sampling_against_generate(b: Bench) -> None:
 def between_shapes(b: Bench) -> None:
     dense, coarse, fine = (b.sized(SHAPES[name]) for name in ("dense", "coarse", "fine"))
     d, c, f = in_turn(b, Entry(dense), Entry(coarse), Entry(fine), rounds=2 * b.rounds - 1)
-    b.report("MFU on `coarse`", "75%", b.mfu(c))
+    b.report("MFU on `coarse`", "78%", b.mfu(c))
+    b.report("MFU on the default model", "68%", b.mfu(in_turn(b, Entry(b.sized(DEFAULT_MODEL)))[0]))
     b.report("tokens/s, `coarse` over `dense`", "0.95", ratio(times(d), times(c)))
-    b.report("tokens/s, `fine` over `coarse`", "0.90", ratio(times(c), times(f)))
+    b.report("tokens/s, `fine` over `coarse`", "0.92", ratio(times(c), times(f)))
     one, two = in_turn(b, Entry(coarse, threads=1), Entry(coarse, threads=2))
     b.report("two threads over one, on `coarse`", "1.85", ratio(times(one), times(two)))
 
@@ -433,7 +463,7 @@ def ten_times(b: Bench) -> None:
     five, ten = (
         1e3 * (run.megabytes - short.megabytes) / (n * one["seq-len"]) for run, n in ((middle, 4), (long[0], 9))
     )
-    b.report("MFU on one sequence of `coarse`, ten times as long", "60%", b.mfu(long))
+    b.report("MFU on one sequence of `coarse`, ten times as long", "70%", b.mfu(long))
     b.report("memory for each further token of it", "constant", f"{five:.0f} kB at five times, {ten:.0f} kB at ten")
 
 
@@ -463,8 +493,8 @@ def on_a_busy_machine(b: Bench) -> None:
         b.report(
             f"a step of `tiny` over the passive policy, beside {count} busy", "1.15", ratio(times(busy), times(slept))
         )
-        peaks += [run.tflops / run.mfu for run in busy + slept]
-    idle_peak = median(run.tflops / run.mfu for run in idle)
+        peaks += [run.peak for run in busy + slept]
+    idle_peak = median(run.peak for run in idle)
     spread = f"{min(peaks) / idle_peak:.2f} to {max(peaks) / idle_peak:.2f}"
     b.report("the peak beside busy processes, over the idle one", "1", spread)
 
@@ -473,7 +503,7 @@ def plot_experts(b: Bench, path: Path) -> None:
     """Our speeds are taken in turn, and the peer's are those over our lead in each race."""
     known = {SHAPES[name]["experts"]: b.raced[name] for name in ("dense", "coarse", "fine") if name in b.raced}
     shapes = {experts: b.sized(split(experts) if experts else SHAPES["dense"]) for experts in (0, 8, 28, 56, 112)}
-    races = [known.get(experts) or race_modes(b, shape) for experts, shape in shapes.items()]
+    races = [known.get(experts) or race_modes(b, Entry(shape)) for experts, shape in shapes.items()]
     tokens = shapes[0]["batch"] * shapes[0]["seq-len"]
     speeds = [1e3 * tokens / median(times(runs)) for runs in in_turn(b, *map(Entry, shapes.values()))]
 
@@ -493,7 +523,7 @@ def plot_experts(b: Bench, path: Path) -> None:
 
 
 def main() -> None:
-    parts = ["pytorch", "shapes", "loads", "growth", "busy", "plot", "lora", "sampling"]
+    parts = ["pytorch", "bf16", "shapes", "loads", "growth", "busy", "plot", "lora", "sampling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of train_moe and bench_loads")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -512,7 +542,7 @@ def main() -> None:
     if min(a.top_k, a.rounds) < 1 or (a.loads and "loads" not in a.only):
         parser.error("--top-k and --rounds are at least 1, and --loads needs `loads` among --only")
     files = read_load_pairs(a.loads, a.top_k) if a.loads else []
-    needed = ["torch", "transformers"] * bool({"pytorch", "plot", "lora", "sampling"} & set(a.only))
+    needed = ["torch", "transformers"] * bool({"pytorch", "bf16", "plot", "lora", "sampling"} & set(a.only))
     needed += ["matplotlib"] * ("plot" in a.only) + ["peft"] * ("lora" in a.only)
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         sys.exit(f"Run `pip install {' '.join(missing)}`, or give BENCH_FLAGS='--only shapes loads growth busy'.")
@@ -521,7 +551,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         b = Bench(a.programs.resolve(), Path(folder), a.rounds, a.toy)
-        work: list[Callable[[Bench], None]] = [against_pytorch, between_shapes]
+        work: list[Callable[[Bench], None]] = [against_pytorch, in_bf16, between_shapes]
         work += [lambda b: under_loads(b, files, a.top_k), ten_times, on_a_busy_machine]
         work += [lambda b: plot_experts(b, a.plot), lora_against_peft, sampling_against_generate]
         try:

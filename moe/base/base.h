@@ -25,6 +25,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read and wri
 #endif
 #define VERSION "0.1.0"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
+#define NOT_INLINED __attribute__((noinline, unused))
 
 // Makes the compiler check a printf format, which is the argument at `position`, counting from 1.
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))

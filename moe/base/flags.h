@@ -164,10 +164,8 @@ static inline void add_weighted_path(WeightedPaths *list, const Flag *flag, cons
     list->at[list->count++] = (WeightedPath){.word = value, .name = path, .path = path, .weight = strtod(value, NULL)};
 }
 
-// Inlined where `values` is a small struct, the next functions make gcc warn of types of flag that it does not have.
-#define NOT_INLINED __attribute__((noinline, unused))
-
-// Parses a value into its field. A string is not copied, so it must outlive `values`.
+// Parses a value into its field. A string is not copied, so it must outlive `values`. If this and flag_get are inlined
+// where `values` is a small struct, gcc warns of types of flag that the struct does not have.
 NOT_INLINED static void flag_set(void *values, const Flag *flag, const char *value) {
     void *field = (char *)values + flag->field;
     const bool automatic = is_auto_for(flag, value);

@@ -12,7 +12,8 @@
 #include <float.h>
 
 enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
-static_assert(SPAN % LANES == 0, "a span of keys is whole sets of lanes");
+enum { DIAGONAL_SPAN = 32 }; // the causal mask hides half of a tile on the diagonal, so those are cut smaller
+static_assert(SPAN % LANES == 0 && LANES % DIAGONAL_SPAN == 0 && DIAGONAL_SPAN % VL == 0, "tiles line up");
 
 // One of q, k and v, or its gradient, as (B, T, heads, D). A token's heads are adjacent, and `pitch` floats from the
 // next token's, so the three may be parts of one buffer.
@@ -27,6 +28,7 @@ typedef struct {
     float *lse;         // (B, heads, T)
     size_t B, T;
     float scale;          // of the scores
+    bool bf16;            // the operands of its products are rounded
     const int *positions; // as in a Batch: a query sees this many earlier keys. If it is NULL, it sees them all.
     float *scratch;       // attention_scratch floats for each thread
 } Attention;
@@ -38,6 +40,8 @@ typedef struct {
 } AttentionGradients;
 
 static float *head_at(Heads x, size_t token, size_t head) { return x.at + token * x.pitch + head * x.D; }
+
+static size_t key_head_of(const Attention *a, size_t h) { return h / (a->q.heads / a->k.heads); }
 
 // Returns the first key that query t of sequence b sees. That never falls as t rises.
 static size_t first_key(const Attention *a, size_t b, size_t t) {
@@ -57,18 +61,37 @@ static void transpose_to_lanes(float *out, const float *x, size_t stride, size_t
     transpose(out, LANES, x, stride, lanes, D);
 }
 
-// tile (rows, LANES) = y (rows, D) @ x (D, LANES)
-static void tile_products(float *tile, const float *y, size_t y_stride, const float *x, size_t rows, size_t D) {
-    Strided a = {.at = y, .row_stride = y_stride, .col_stride = 1};
-    gemm_in_cache(tile, LANES, false, a, x, LANES, rows, LANES, D);
+// tile (rows, lanes) = y (rows, D) @ x (D, lanes), where the rows of both `tile` and x are LANES apart
+static void tile_products(const Attention *a, float *tile, const float *y, size_t y_stride, const float *x, size_t rows,
+                          size_t lanes, size_t D) {
+    gemm_in_cache((Tile){.c = tile,
+                         .ldc = LANES,
+                         .a = {y, y_stride, 1},
+                         .b = x,
+                         .ldb = LANES,
+                         .m = rows,
+                         .n = lanes,
+                         .k = D,
+                         .bf16 = a->bf16});
 }
 
-// out (lanes, D) += tile (rows, lanes).T @ y (rows, D)
-static void add_to_lanes(float *out, size_t out_stride, const float *tile, const float *y, size_t y_stride,
-                         size_t lanes, size_t rows, size_t D) {
-    Strided transposed = {.at = tile, .row_stride = 1, .col_stride = LANES};
-    gemm_in_cache(out, out_stride, true, transposed, y, y_stride, lanes, D, rows);
+// out (m, D) += tile (m, k) @ y (k, D)
+static void add_product(const Attention *a, float *out, size_t out_stride, Strided tile, const float *y,
+                        size_t y_stride, size_t m, size_t k, size_t D) {
+    gemm_in_cache((Tile){.c = out,
+                         .add = out,
+                         .ldc = out_stride,
+                         .a = tile,
+                         .b = y,
+                         .ldb = y_stride,
+                         .m = m,
+                         .n = D,
+                         .k = k,
+                         .bf16 = a->bf16});
 }
+
+static Strided as_it_is(const float *tile) { return (Strided){.at = tile, .row_stride = LANES, .col_stride = 1}; }
+static Strided transposed(const float *tile) { return (Strided){.at = tile, .row_stride = 1, .col_stride = LANES}; }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Forward. The queries are the lanes, and the keys go by a span at a time.
@@ -80,10 +103,11 @@ typedef struct {
     float rescale[LANES]; // the factor by which the latest tile, in raising max, shrank all earlier terms
 } OnlineSoftmax;
 
-// Takes in a tile (keys, LANES) of dot products, and replaces each with exp(score - max). A max starts at -FLT_MAX,
-// since for a query that sees no key of its first tile, this would otherwise subtract one infinity from another.
-INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, float scale) {
-    for (size_t i = 0; i < LANES; i += VL) {
+// Takes in a tile (keys, LANES) of dot products from lane `from` on, and replaces each with exp(score - max). A max
+// starts at -FLT_MAX, since for a query that sees no key of its first tile, this would otherwise subtract one infinity
+// from another.
+INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, size_t from, float scale) {
+    for (size_t i = from; i < LANES; i += VL) {
         Vec old_max = vload(s->max + i);
         Vec new_max = old_max;
         for (size_t j = 0; j < keys; j++) new_max = vmax(new_max, vload(tile + j * LANES + i) * scale);
@@ -103,7 +127,6 @@ INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, fl
 // A task is up to LANES queries of one head of one sequence.
 static void attention_forward(Attention a) {
     size_t T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
-    size_t heads_per_key = heads / a.k.heads;
     size_t tasks_per_head = ceil_div(T, LANES);
 #pragma omp parallel for schedule(dynamic)
     for (size_t task = 0; task < a.B * heads * tasks_per_head; task++) {
@@ -112,8 +135,8 @@ static void attention_forward(Attention a) {
         size_t h = head % heads;
         size_t first = (tasks_per_head - 1 - task % tasks_per_head) * LANES; // late queries take longest, so go first
         size_t queries = min_size(LANES, T - first);
-        const float *k = head_at(a.k, b * T, h / heads_per_key);
-        const float *v = head_at(a.v, b * T, h / heads_per_key);
+        const float *k = head_at(a.k, b * T, key_head_of(&a, h));
+        const float *v = head_at(a.v, b * T, key_head_of(&a, h));
 
         float *q = own_scratch(&a);    // (D, LANES)
         float *p = q + D * LANES;      // (SPAN, LANES)
@@ -123,23 +146,25 @@ static void attention_forward(Attention a) {
         transpose_to_lanes(q, head_at(a.q, b * T + first, h), a.q.pitch, queries, D);
         memset(sum, 0, queries * Dv * sizeof *sum);
 
-        for (size_t key = first_key(&a, b, first); key < first + queries; key += SPAN) {
-            size_t keys = min_size(SPAN, first + queries - key);
-            tile_products(p, k + key * a.k.pitch, a.k.pitch, q, keys, D);
+        for (size_t key = first_key(&a, b, first), keys; key < first + queries; key += keys) {
+            keys = key < first ? min_size(SPAN, first - key) : min_size(DIAGONAL_SPAN, first + queries - key);
+            size_t from = key < first ? 0 : key - first; // the queries before this one see none of these keys
+            tile_products(&a, p + from, k + key * a.k.pitch, a.k.pitch, q + from, keys, LANES - from, D);
             // The causal mask hides key j from the queries before it.
             for (size_t j = max_size(key, first); j < key + keys; j++)
-                for (size_t i = 0; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
+                for (size_t i = from; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
             for (size_t i = 0; a.positions && i < queries; i++) // and keys of earlier documents are hidden too
                 for (size_t j = key; j < min_size(first_key(&a, b, first + i), key + keys); j++)
                     p[(j - key) * LANES + i] = -INFINITY;
-            online_softmax_update(&state, p, keys, a.scale);
-            if (key > 0)
-                for (size_t i = 0; i < queries; i++) scale_row(sum + i * Dv, state.rescale[i], Dv);
-            add_to_lanes(sum, Dv, p, v + key * a.v.pitch, a.v.pitch, queries, keys, Dv);
+            online_softmax_update(&state, p, keys, from, a.scale);
+            for (size_t i = from; key > 0 && i < queries; i++) scale_row(sum + i * Dv, state.rescale[i], Dv);
+            add_product(&a, sum + from * Dv, Dv, transposed(p + from), v + key * a.v.pitch, a.v.pitch, queries - from,
+                        keys, Dv);
         }
         for (size_t i = 0; i < queries; i++) {
             float *row = head_at(a.out, b * T + first + i, h);
-            for (size_t d = 0; d < Dv; d++) row[d] = sum[i * Dv + d] / state.total[i];
+            float share = 1 / state.total[i];
+            for (size_t d = 0; d < Dv; d += VL) vput(row + d, vget(sum + i * Dv + d, Dv - d) * share, Dv - d);
             a.lse[head * T + first + i] = state.max[i] + logf(state.total[i]);
         }
     }
@@ -148,92 +173,125 @@ static void attention_forward(Attention a) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Backward. Here the keys are the lanes.
 
-// Adds the gradients that come from one tile of one query head, which is counted among those of all sequences. The tile
-// has up to LANES keys from `key`, and the queries from `query` up to `end`.
-static void attention_backward_tile(const Attention *a, const AttentionGradients *g, size_t head, size_t key,
-                                    size_t query, size_t end) {
+// A part of one query head's scores: the keys from `key` up to `key_end`, by the queries from `query` up to
+// `query_end`.
+typedef struct {
+    size_t b, h;
+    size_t key, key_end, query, query_end;
+} Scores;
+
+// Adds the gradients that come from one tile. Its keys and values are already in the thread's scratch, as lanes.
+static void attention_backward_tile(const Attention *a, const AttentionGradients *g, Scores s) {
     size_t T = a->T, D = a->q.D, Dv = a->v.D;
-    size_t b = head / a->q.heads;
-    size_t h = head % a->q.heads;
-    size_t key_head = h / (a->q.heads / a->k.heads);
-    size_t keys = min_size(LANES, T - key);
-    size_t queries = end - query;
-    if (key + keys <= first_key(a, b, query)) return; // these keys are all of earlier documents
+    size_t head = s.b * a->q.heads + s.h; // among those of all sequences
+    size_t keys = s.key_end - s.key, lanes = round_up(keys, VL);
+    size_t queries = s.query_end - s.query;
     float scale = a->scale;
-    const float *q = head_at(a->q, b * T + query, h);
-    const float *k = head_at(a->k, b * T + key, key_head);
-    const float *dout = head_at(g->dout, b * T + query, h);
+    const float *q = head_at(a->q, s.b * T + s.query, s.h);
+    const float *k = head_at(a->k, s.b * T + s.key, key_head_of(a, s.h));
+    const float *dout = head_at(g->dout, s.b * T + s.query, s.h);
     float *k_lanes = own_scratch(a);      // (D, LANES)
     float *v_lanes = k_lanes + D * LANES; // (Dv, LANES)
     float *p = v_lanes + Dv * LANES;      // (SPAN, LANES) q @ k.T, and then P
     float *ds = p + SPAN * LANES;         // (SPAN, LANES) dP, and then dS * scale
 
-    transpose_to_lanes(k_lanes, k, a->k.pitch, keys, D);
-    transpose_to_lanes(v_lanes, head_at(a->v, b * T + key, key_head), a->v.pitch, keys, Dv);
-    tile_products(p, q, a->q.pitch, k_lanes, queries, D);
-    tile_products(ds, dout, g->dout.pitch, v_lanes, queries, Dv);
+    tile_products(a, p, q, a->q.pitch, k_lanes, queries, lanes, D);
+    tile_products(a, ds, dout, g->dout.pitch, v_lanes, queries, lanes, Dv);
     // The causal mask hides from query j the keys after it.
-    for (size_t j = query; j < min_size(end, key + LANES); j++)
-        for (size_t i = j + 1 - key; i < LANES; i++) p[(j - query) * LANES + i] = -INFINITY;
-    for (size_t j = query; a->positions && j < end; j++) // and those of earlier documents
-        for (size_t i = key; i < min_size(first_key(a, b, j), key + LANES); i++)
-            p[(j - query) * LANES + i - key] = -INFINITY;
+    for (size_t j = s.query; j < min_size(s.query_end, s.key + lanes); j++)
+        for (size_t i = j + 1 - s.key; i < lanes; i++) p[(j - s.query) * LANES + i] = -INFINITY;
+    for (size_t j = s.query; a->positions && j < s.query_end; j++) // and those of earlier documents
+        for (size_t i = s.key; i < min_size(first_key(a, s.b, j), s.key + lanes); i++)
+            p[(j - s.query) * LANES + i - s.key] = -INFINITY;
     for (size_t j = 0; j < queries; j++) {
-        float lse = a->lse[head * T + query + j];
-        float delta = g->delta[head * T + query + j];
-        for (size_t at = j * LANES; at < (j + 1) * LANES; at += VL) {
+        float lse = a->lse[head * T + s.query + j];
+        float delta = g->delta[head * T + s.query + j];
+        for (size_t at = j * LANES; at < j * LANES + lanes; at += VL) {
             Vec probability = vexp(vload(p + at) * scale - lse);
             vstore(p + at, probability);
             vstore(ds + at, probability * (vload(ds + at) - delta) * scale);
         }
     }
 
-    float *dk = g->dkv + (head * T + key) * (D + Dv);
+    float *dk = g->dkv + (head * T + s.key) * (D + Dv);
     float *dv = dk + D;
-    add_to_lanes(dk, D + Dv, ds, q, a->q.pitch, keys, queries, D);
-    add_to_lanes(dv, D + Dv, p, dout, g->dout.pitch, keys, queries, Dv);
-    Strided ds_rows = {.at = ds, .row_stride = LANES, .col_stride = 1};
-    gemm_in_cache(head_at(g->dq, b * T + query, h), g->dq.pitch, true, ds_rows, k, a->k.pitch, queries, D, keys);
+    float *dq = head_at(g->dq, s.b * T + s.query, s.h);
+    add_product(a, dk, D + Dv, transposed(ds), q, a->q.pitch, keys, queries, D);
+    add_product(a, dv, D + Dv, transposed(p), dout, g->dout.pitch, keys, queries, Dv);
+    add_product(a, dq, g->dq.pitch, as_it_is(ds), k, a->k.pitch, queries, keys, D);
 }
 
-static void zero_heads(Heads x, size_t token) { memset(head_at(x, token, 0), 0, x.heads * x.D * sizeof *x.at); }
+// Goes through a square's keys from the last to the first, and for each LANES of them through the queries that see
+// them.
+static void attention_backward_square(const Attention *a, const AttentionGradients *g, Scores square) {
+    for (size_t key = square.key + round_up(square.key_end - square.key, LANES); key > square.key;) {
+        key -= LANES;
+        size_t key_end = min_size(key + LANES, square.key_end);
+        Scores tile = {.b = square.b, .h = square.h, .key = key, .query = max_size(square.query, key)};
+        if (key_end <= first_key(a, tile.b, tile.query)) return; // these keys are all of earlier documents
 
-// Each head's causal triangle is cut into squares of SPAN queries by SPAN keys, which are taken a diagonal at a time.
-// No two squares of a diagonal share a query or a key, so they run in parallel without atomics, and one pass gives all
-// three gradients in a fixed order.
+        size_t token = tile.b * a->T + key, key_head = key_head_of(a, tile.h);
+        float *k_lanes = own_scratch(a), *v_lanes = k_lanes + a->k.D * LANES;
+        transpose_to_lanes(k_lanes, head_at(a->k, token, key_head), a->k.pitch, key_end - key, a->k.D);
+        transpose_to_lanes(v_lanes, head_at(a->v, token, key_head), a->v.pitch, key_end - key, a->v.D);
+        for (; tile.query < square.query_end && first_key(a, tile.b, tile.query) < key_end;
+             tile.query = tile.query_end) {
+            size_t span = tile.query < key_end ? DIAGONAL_SPAN : SPAN;
+            tile.query_end = min_size(round_up(tile.query + 1, span), square.query_end);
+            tile.key_end = min_size(key_end, tile.query_end);
+            attention_backward_tile(a, g, tile);
+        }
+    }
+}
+
+// Every position is first met in a square on the main diagonal, which starts its sums.
+static void begin_gradients(const Attention *a, const AttentionGradients *g, Scores square) {
+    size_t T = a->T, D = a->q.D, Dv = a->v.D;
+    size_t head = square.b * a->q.heads + square.h;
+    memset(g->dkv + (head * T + square.key) * (D + Dv), 0, (square.key_end - square.key) * (D + Dv) * sizeof *g->dkv);
+    for (size_t t = square.query; t < square.query_end; t++) {
+        size_t n = square.b * T + t;
+        memset(head_at(g->dq, n, square.h), 0, D * sizeof(float));
+        g->delta[head * T + t] = dot(head_at(g->dout, n, square.h), head_at(a->out, n, square.h), Dv);
+    }
+}
+
+// Each head's causal triangle is cut into squares, which are taken a diagonal at a time. No two squares of a diagonal
+// share a query or a key, so they run in parallel without atomics, and one pass gives all three gradients.
+//
+// A larger square reuses more of what it has brought into the cache, and a smaller one gives more threads work. Either
+// way, a key meets its queries in rising order and a query its keys in falling order, so the bits are the same.
 static void attention_backward(Attention a, AttentionGradients g) {
     size_t B = a.B, T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
-    size_t heads_per_key = heads / a.k.heads;
-#pragma omp parallel for
-    for (size_t n = 0; n < B * T; n++) {
-        zero_heads(g.dq, n);
-        zero_heads(g.dk, n);
-        zero_heads(g.dv, n);
-        memset(g.dkv + n * heads * (D + Dv), 0, heads * (D + Dv) * sizeof *g.dkv);
-        for (size_t h = 0; h < heads; h++)
-            g.delta[(n / T * heads + h) * T + n % T] = dot(head_at(g.dout, n, h), head_at(a.out, n, h), Dv);
-    }
-
-    for (size_t lag = 0; lag < T; lag += SPAN) { // on this diagonal, a square's queries start `lag` after its keys
-        size_t squares = ceil_div(T - lag, SPAN);
+    size_t side = 4 * SPAN;
+    while (side > SPAN && B * heads * ceil_div(T, side) < 8 * thread_count()) side /= 2;
+    for (size_t lag = 0; lag < T; lag += side) { // on this diagonal, a square's queries start `lag` after its keys
+        size_t squares = ceil_div(T - lag, side);
 #pragma omp parallel for schedule(dynamic)
         for (size_t task = 0; task < B * heads * squares; task++) {
-            size_t corner = task % squares * SPAN; // the square's first key
-            size_t first_query = corner + lag;
-            size_t end = min_size(first_query + SPAN, T);
-            for (size_t key = corner; key < min_size(corner + SPAN, T); key += LANES)
-                attention_backward_tile(&a, &g, task / squares, key, max_size(first_query, key), end);
+            size_t head = task / squares, key = task % squares * side;
+            Scores square = {.b = head / heads,
+                             .h = head % heads,
+                             .key = key,
+                             .key_end = min_size(key + side, T),
+                             .query = key + lag,
+                             .query_end = min_size(key + lag + side, T)};
+            if (lag == 0) begin_gradients(&a, &g, square);
+            attention_backward_square(&a, &g, square);
         }
     }
 
     // The query heads that share a key head now add up their parts of its dk and dv.
 #pragma omp parallel for
-    for (size_t n = 0; n < B * T; n++)
+    for (size_t n = 0; n < B * T; n++) {
+        memset(head_at(g.dk, n, 0), 0, a.k.heads * D * sizeof(float));
+        memset(head_at(g.dv, n, 0), 0, a.k.heads * Dv * sizeof(float));
         for (size_t h = 0; h < heads; h++) {
             const float *part = g.dkv + ((n / T * heads + h) * T + n % T) * (D + Dv);
-            add_to(head_at(g.dk, n, h / heads_per_key), part, D);
-            add_to(head_at(g.dv, n, h / heads_per_key), part + D, Dv);
+            add_to(head_at(g.dk, n, key_head_of(&a, h)), part, D);
+            add_to(head_at(g.dv, n, key_head_of(&a, h)), part + D, Dv);
         }
+    }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -244,7 +302,7 @@ static void attention_of_one_query(Attention a, size_t keys) {
     size_t D = a.q.D, Dv = a.v.D;
 #pragma omp parallel for
     for (size_t h = 0; h < a.q.heads; h++) {
-        size_t key_head = h / (a.q.heads / a.k.heads);
+        size_t key_head = key_head_of(&a, h);
         float *out = memset(head_at(a.out, 0, h), 0, Dv * sizeof *out);
         float max = -FLT_MAX, total = 0;
         for (size_t key = 0; key < keys; key++) {

@@ -65,7 +65,8 @@ static void allocate_buckets(Model *m) {
     m->s.muon = (MuonScratch){.x = scratch(m, muon.elements),
                               .gram = scratch(m, muon.grams),
                               .square = scratch(m, muon.grams),
-                              .offsets = scratch(m, muon.matrices ? muon.matrices + 1 : 0)};
+                              .offsets = scratch(m, muon.matrices ? muon.matrices + 1 : 0),
+                              .bf16 = plan->bf16_products};
 }
 
 // A frozen tensor is in no bucket, and has neither a gradient nor moments.
@@ -91,12 +92,16 @@ static void allocate_frozen(Model *m, const Tensor *t) {
 // Points each Parameter and Adapter, in the model and in its layers, at its tensor's place in its bucket.
 static void point_into_buckets(Model *m) {
     FOR_TENSORS(t, m->plan->tensors) {
+        if (t->role == BASE) parameter_of(m, t)->multiplies_in_bf16 = m->plan->bf16_products && t->precision == IN_BF16;
         if (t->updater == FROZEN) continue;
         size_t first = local_slice(m->plan, WEIGHTS, t).first;
         float *data = element(m, WEIGHTS, t, first);
         float *grad = m->plan->train ? element(m, GRADIENTS, t, first) : NULL;
         Adapter *adapter = &m->adapters[t->index - t->role];
-        if (t->role == BASE) *parameter_of(m, t) = (Parameter){.data = data, .grad = grad};
+        if (t->role == BASE) {
+            parameter_of(m, t)->data = data;
+            parameter_of(m, t)->grad = grad;
+        }
         if (t->role == LORA_A) {
             adapter->a = data;
             adapter->da = grad;

@@ -9,7 +9,7 @@
 // other two sizes are 100 to 10,000.
 //
 // The loops and their names are those of GotoBLAS and BLIS (Goto and van de Geijn 2008, "Anatomy of High-Performance
-// Matrix Multiplication"). To pack is to copy a part of an operand into the order in which it will be read.
+// Matrix Multiplication"). moe/cpu/pack.h has the packing, and moe/cpu/microkernel.h the innermost loops.
 //   for each task, up to TASK_ROWS x NC of one group's c     the threads share these out
 //     for each KC of k                                       pack a KC x NC panel of b
 //       for each MC rows                                     pack an MC x KC block of a, which stays in L2
@@ -20,22 +20,14 @@
 #pragma once
 #include "moe/base/base.h"
 #include "moe/base/threads.h"
-#include "moe/cpu/simd.h"
+#include "moe/cpu/microkernel.h"
+#include "moe/cpu/pack.h"
 #include "moe/ranks/mpi_transport.h"
 
 enum {
-    MR = 6,                    // the rows of a tile
-    NV = VECTOR_REGISTERS / 8, // its vectors per row, so that its sums take three quarters of the registers
-    NR = NV * VL,              // its columns
-    MC = 16 * MR,              // the most rows in a packed block of a
-    KC = 256,                  // the most of k that is packed at a time
-    NC = 512,                  // the most columns in a packed panel of b, over which packing a pays off
-    TASK_ROWS = 1536,          // the most rows in a task, over which packing b pays off
-    GEMM_COLUMNS = 64,         // an epilogue's first column is a multiple of this
-    PACKED_STRIDE = KC + 16,   // padded, so that packed rows and micro-panels fall into different cache sets
-    CACHE_LINE_FLOATS = 16,
+    TASK_ROWS = 1536,  // the most rows in a task, over which packing b pays off
+    GEMM_COLUMNS = 64, // an epilogue's first column is a multiple of this
 };
-static_assert(MR * NV + NV + 1 <= VECTOR_REGISTERS, "the sums, a row of b and an element of a fit in registers");
 static_assert(GEMM_COLUMNS % NR == 0 && NC % (2 * GEMM_COLUMNS) == 0, "panels and their halves are whole tiles");
 
 typedef enum { A_BT, A_B, AT_B } GemmForm;
@@ -57,201 +49,16 @@ typedef struct {
     Epilogue *epilogue;  // optional
     const void *context; // for the epilogue
 
-    const uint16_t *b_in_bf16;        // if set, it replaces b under A_BT or A_B, and is widened as it is packed
+    bool bf16;                        // both operands are rounded as they are packed; the sums stay in fp32
+    const uint16_t *b_in_bf16;        // if set, it replaces b under A_BT or A_B
     size_t a_pitch, b_pitch, c_pitch; // if set, the distance between rows, for a matrix that is part of a wider one
 } Gemm;
 
 static size_t gemm_flops; // of all calls so far, for --profile and to test the FLOP formula against
 
-// ---------------------------------------------------------------------------------------------------------------------
-// The microkernel. As in BLAS, ldb and ldc are the distances between the rows of b and of c.
-
-// A matrix whose element (i, p) is at[i * row_stride + p * col_stride].
-typedef struct {
-    const float *at;
-    size_t row_stride, col_stride;
-} Strided;
-
-// Floats that will be needed soon. The microkernel prefetches them a cache line at a time, which costs it nothing.
-typedef struct {
-    const float *at;
-    size_t count;
-} Prefetch;
-
-// Adds k outer products, of a column of a and a row of b, to the sums. Row i of a starts at a[row[i]].
-INLINE void add_outer_products(Vec sum[MR][NV], size_t rows, size_t vectors, const float *a, const size_t *row,
-                               size_t a_col_stride, const float *b, size_t ldb, size_t n, size_t k) {
-#pragma GCC unroll 4
-    for (size_t p = 0; p < k; p++, a += a_col_stride, b += ldb) {
-#pragma GCC unroll 6
-        for (size_t i = 0; i < rows; i++)
-            for (size_t v = 0; v < vectors; v++)
-                sum[i][v] = vfma(vsplat(a[row[i]]), vget(b + v * VL, n - v * VL), sum[i][v]);
-    }
-}
-
-// Computes c (m, n) = add + a (m, k) @ b (k, n) in `rows` x `vectors` registers. Callers pass constants for those two,
-// so that the loops unroll. If m is less than `rows`, the spare registers repeat a's last row and are not stored.
-INLINE void microkernel_of_shape(size_t rows, size_t vectors, float *c, const float *add, size_t ldc, Strided a,
-                                 const float *b, size_t ldb, size_t m, size_t n, size_t k, Prefetch prefetch) {
-    const size_t line = CACHE_LINE_FLOATS;
-    Vec sum[MR][NV];
-    size_t row[MR];
-#pragma GCC unroll 6
-    for (size_t i = 0; i < rows; i++) {
-        row[i] = min_size(i, m - 1) * a.row_stride;
-        for (size_t v = 0; v < vectors; v++) sum[i][v] = vsplat(0);
-        for (size_t j = 0; j < vectors * VL; j += line) __builtin_prefetch(c + min_size(i, m - 1) * ldc + j, 1);
-    }
-    size_t p = 0;
-    for (; p < prefetch.count && p + line <= k; p += line, a.at += line * a.col_stride, b += line * ldb) {
-        __builtin_prefetch(prefetch.at + p);
-        add_outer_products(sum, rows, vectors, a.at, row, a.col_stride, b, ldb, n, line);
-    }
-    add_outer_products(sum, rows, vectors, a.at, row, a.col_stride, b, ldb, n, k - p);
-#pragma GCC unroll 6
-    for (size_t i = 0; i < rows; i++) {
-#pragma GCC unroll 4
-        for (size_t v = 0; v < vectors; v++) {
-            size_t at = i * ldc + v * VL;
-            size_t left = n - v * VL;
-            if (i < m && add) sum[i][v] += vget(add + at, left);
-            if (i < m) vput(c + at, sum[i][v], left);
-        }
-    }
-}
-
-// Full tiles do nearly all the work. Out of line, and with their shape known, their loop has the registers to itself.
-__attribute__((noinline)) static void full_microkernel(float *c, const float *add, size_t ldc, const float *a,
-                                                       size_t a_row_stride, size_t a_col_stride, const float *b,
-                                                       size_t ldb, size_t k, Prefetch prefetch) {
-    Strided strided = {.at = a, .row_stride = a_row_stride, .col_stride = a_col_stride};
-    microkernel_of_shape(MR, NV, c, add, ldc, strided, b, ldb, MR, NR, k, prefetch);
-}
-
-// A tile at the edge of c is taken one or two vectors at a time. Four rows of two vectors are the fewest sums that keep
-// the multipliers busy.
-__attribute__((noinline)) static void edge_microkernel(float *c, const float *add, size_t ldc, Strided a,
-                                                       const float *b, size_t ldb, size_t m, size_t n, size_t k) {
-    const Prefetch none = {0};
-    for (size_t j = 0, width; j < n; j += width) {
-        const float *old = add ? add + j : NULL;
-        width = n - j >= 2 * VL ? 2 * VL : min_size(VL, n - j);
-        if (width < VL) microkernel_of_shape(MR, 1, c + j, old, ldc, a, b + j, ldb, m, width, k, none);
-        else if (width == VL) microkernel_of_shape(MR, 1, c + j, old, ldc, a, b + j, ldb, m, VL, k, none);
-        else if (m <= 4) microkernel_of_shape(4, 2, c + j, old, ldc, a, b + j, ldb, m, 2 * VL, k, none);
-        else microkernel_of_shape(MR, 2, c + j, old, ldc, a, b + j, ldb, m, 2 * VL, k, none);
-    }
-}
-
-// Computes one tile, c (m, n) = add + a (m, k) @ b (k, n), where m <= MR and n <= NR.
-INLINE void microkernel(float *c, const float *add, size_t ldc, Strided a, const float *b, size_t ldb, size_t m,
-                        size_t n, size_t k, Prefetch prefetch) {
-    if (m == MR && n == NR) full_microkernel(c, add, ldc, a.at, a.row_stride, a.col_stride, b, ldb, k, prefetch);
-    else edge_microkernel(c, add, ldc, a, b, ldb, m, n, k);
-}
-
-// Sets c (m, n) to a (m, k) @ b (k, n), or adds that to it, on this thread alone. It serves attention, whose operands
-// are small enough to need no packing.
-static void gemm_in_cache(float *c, size_t ldc, bool add, Strided a, const float *b, size_t ldb, size_t m, size_t n,
-                          size_t k) {
-    for (size_t j = 0; j < n; j += NR)
-        for (size_t i = 0, rows; i < m; i += rows) {
-            float *tile = c + i * ldc + j;
-            Strided a_rows = a;
-            a_rows.at += i * a.row_stride;
-            rows = m - i == 8 ? 4 : min_size(MR, m - i); // 4 + 4 rows waste no registers, as 6 + 2 would
-            microkernel(tile, add ? tile : NULL, ldc, a_rows, b + j, ldb, rows, min_size(NR, n - j), k, (Prefetch){0});
-        }
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Packing
+static _Thread_local _Alignas(CACHE_LINE) float packed_a[MC * PACKED_STRIDE], packed_b[NC * PACKED_STRIDE];
 
 static size_t pitch_or(size_t pitch, size_t width) { return pitch ? pitch : width; }
-
-// The part of an operand that is to be packed.
-typedef struct {
-    const float *at;   // the whole operand
-    const int *gather; // if set, its row r is read from row gather[r]
-    size_t stride;
-    size_t row, rows, col, cols;
-} Submatrix;
-
-INLINE const float *submatrix_row(Submatrix s, size_t i) {
-    return s.at + (s.gather ? (size_t)s.gather[s.row + i] : s.row + i) * s.stride + s.col;
-}
-
-// Returns row i, and prefetches a later one, because gathered and strided rows defeat the hardware's prefetcher.
-INLINE const float *fetch_row(Submatrix s, size_t i) {
-    const float *later = submatrix_row(s, min_size(i + 8, s.rows - 1));
-    for (size_t j = 0; j < s.cols; j += CACHE_LINE_FLOATS) __builtin_prefetch(later + j);
-    return submatrix_row(s, i);
-}
-
-// Copies the rows as they are, PACKED_STRIDE apart.
-static void pack_rows(float *out, Submatrix s) {
-    for (size_t i = 0; i < s.rows; i++, out += PACKED_STRIDE) {
-        const float *x = fetch_row(s, i);
-        for (size_t j = 0; j < s.cols; j += VL) vstore(out + j, vget(x + j, s.cols - j));
-    }
-}
-
-// Cuts the columns into micro-panels, each a contiguous (rows, width).
-INLINE void pack_micro_panels(float *out, Submatrix s, size_t width) {
-    for (size_t p = 0; p < s.rows; p++) {
-        const float *x = fetch_row(s, p);
-        float *to = out + p * width;
-        size_t j = 0;
-        for (; j + width <= s.cols; j += width, to += width * PACKED_STRIDE) memcpy(to, x + j, width * sizeof *x);
-        for (size_t i = 0; j + i < s.cols; i += VL) vput(to + i, vget(x + j + i, s.cols - j - i), s.cols - j - i);
-    }
-}
-
-// Makes the micro-panels, NR wide, of s.T.
-static void pack_micro_panels_transposed(float *out, Submatrix s) {
-    for (size_t j = 0; j < s.rows; j += NR, out += NR * PACKED_STRIDE)
-        transpose(out, NR, submatrix_row(s, j), s.stride, min_size(NR, s.rows - j), s.cols);
-}
-
-// Variant: the last two functions for weights in bf16, where `at` replaces s.at.
-static void pack_bf16_micro_panels(float *out, const uint16_t *at, Submatrix s) {
-    for (size_t p = 0; p < s.rows; p++) {
-        const uint16_t *x = at + (s.row + p) * s.stride + s.col;
-        const uint16_t *later = x + min_size(8, s.rows - 1 - p) * s.stride;
-        for (size_t j = 0; j < s.cols; j += 2 * CACHE_LINE_FLOATS) __builtin_prefetch(later + j);
-        for (size_t j = 0; j < s.cols; j += NR)
-            widen_bf16(out + j * PACKED_STRIDE + p * NR, x + j, min_size(NR, s.cols - j));
-    }
-}
-
-// Two adjacent bf16 are transposed as if they were one float, which halves that work, into every other row of the
-// micro-panel. Each of those rows is then split in two.
-static void pack_bf16_micro_panels_transposed(float *out, const uint16_t *at, Submatrix s) {
-    const size_t pairs = s.stride % 2 || s.col % 2 ? 0 : s.cols / 2;
-    for (size_t j = 0; j < s.rows; j += NR, out += NR * PACKED_STRIDE) {
-        const size_t rows = min_size(NR, s.rows - j);
-        const uint16_t *x = at + (s.row + j) * s.stride + s.col;
-        for (size_t i = 0; pairs && i < rows; i += 16) { // a few rows at a time, while later ones are prefetched
-            for (size_t later = i + 16; later < min_size(i + 32, s.rows - j); later++)
-                for (size_t p = 0; p < s.cols; p += 2 * CACHE_LINE_FLOATS)
-                    __builtin_prefetch(x + later * s.stride + p, 0, 2);
-            transpose(out + i, 2 * NR, (const float *)(x + i * s.stride), s.stride / 2, min_size(16, rows - i), pairs);
-        }
-        for (float *first = out; first < out + 2 * pairs * NR; first += 2 * NR) {
-            uint32_t both[NR], second[NR];
-            memcpy(both, first, sizeof both);
-            for (size_t i = 0; i < NR; i++) {
-                second[i] = both[i] & 0xFFFF0000;
-                both[i] <<= 16;
-            }
-            memcpy(first, both, sizeof both);
-            memcpy(first + NR, second, sizeof second);
-        }
-        for (size_t p = 2 * pairs; p < s.cols; p++)
-            for (size_t i = 0; i < rows; i++) out[p * NR + i] = bf16_to_float(x[i * s.stride + p]);
-    }
-}
 
 // ---------------------------------------------------------------------------------------------------------------------
 // One thread's task
@@ -265,8 +72,8 @@ typedef struct {
 
 // Returns the part of a task that starts at `row` and `k_first`, and is at most MC x KC. The steps through k are made
 // equal, so that the last is not a sliver. Past the end of k, the block is empty.
-static GemmBlock cache_block(GemmBlock task, size_t row, size_t k_first) {
-    size_t k_step = ceil_div(task.k_count, ceil_div(task.k_count, KC));
+static GemmBlock cache_block(const Gemm *g, GemmBlock task, size_t row, size_t k_first) {
+    size_t k_step = ceil_div(task.k_count, ceil_div(task.k_count, g->bf16 ? 2 * KC : KC));
     GemmBlock block = task;
     block.row = row;
     block.rows = min_size(MC, task.row + task.rows - row);
@@ -275,83 +82,97 @@ static GemmBlock cache_block(GemmBlock task, size_t row, size_t k_first) {
     return block;
 }
 
-static Submatrix block_of_a(const Gemm *g, GemmBlock block) {
-    bool transposed = g->form == AT_B;
-    size_t rows = block.k_count ? block.rows : 0;
-    return (Submatrix){.at = g->a,
-                       .gather = g->a_rows,
-                       .stride = pitch_or(g->a_pitch, transposed ? g->m : g->k),
-                       .row = transposed ? block.k_first : block.row,
-                       .rows = transposed ? block.k_count : rows,
-                       .col = transposed ? block.row : block.k_first,
-                       .cols = transposed ? block.rows : block.k_count};
+// Returns the elements of an operand that have the block's k, and `count` of the other index from `first` on.
+static Submatrix operand_part(Submatrix s, const Gemm *g, GemmBlock block, bool k_is_rows, size_t first, size_t count) {
+    s.row = k_is_rows ? block.k_first : first;
+    s.rows = k_is_rows || !block.k_count ? block.k_count : count;
+    s.col = k_is_rows ? first : block.k_first;
+    s.cols = k_is_rows ? count : block.k_count;
+    if (g->bf16) s.pairing = k_is_rows ? PAIR_ROWS : PAIR_COLUMNS;
+    return s;
 }
 
-// Packs the block's panel of b, but from column `col`, which under `paired` may be in either half.
-static void pack_b(float *out, const Gemm *g, GemmBlock block, size_t col) {
-    bool transposed = g->form == A_BT;
+static Submatrix block_of_a(const Gemm *g, GemmBlock block) {
+    Submatrix a = {.at = g->a, .gather = g->a_rows, .stride = pitch_or(g->a_pitch, g->form == AT_B ? g->m : g->k)};
+    return operand_part(a, g, block, g->form == AT_B, block.row, block.rows);
+}
+
+// Under `paired`, a block has a panel in each half of the columns.
+static Submatrix panel_of_b(const Gemm *g, GemmBlock block, size_t half) {
     size_t of_group = g->form == AT_B ? 0 : block.group * g->n * g->k;
-    Submatrix panel = {.at = g->b ? g->b + of_group : NULL,
-                       .gather = transposed ? NULL : g->b_rows,
-                       .stride = pitch_or(g->b_pitch, transposed ? g->k : g->n),
-                       .row = transposed ? col : block.k_first,
-                       .rows = transposed ? block.cols : block.k_count,
-                       .col = transposed ? block.k_first : col,
-                       .cols = transposed ? block.k_count : block.cols};
-    if (g->b_in_bf16 && transposed) pack_bf16_micro_panels_transposed(out, g->b_in_bf16 + of_group, panel);
-    else if (g->b_in_bf16) pack_bf16_micro_panels(out, g->b_in_bf16 + of_group, panel);
-    else if (transposed) pack_micro_panels_transposed(out, panel);
-    else pack_micro_panels(out, panel, NR);
+    Submatrix b = {.at = g->b ? g->b + of_group : NULL,
+                   .in_bf16 = g->b_in_bf16 ? g->b_in_bf16 + of_group : NULL,
+                   .gather = g->form == AT_B ? g->b_rows : NULL,
+                   .stride = pitch_or(g->b_pitch, g->form == A_BT ? g->k : g->n)};
+    return operand_part(b, g, block, g->form != A_BT, half * g->n / 2 + block.col, block.cols);
 }
 
 enum { PACKED_HALF = NC / 2 * PACKED_STRIDE }; // under `paired`, where the second half's panel of b starts
 
-// Multiplies a packed block of a by a packed panel of b. Each tile prefetches one row of the next block of a.
-INLINE void macrokernel(const Gemm *g, GemmBlock block, const float *packed_a, const float *packed_b,
-                        Submatrix next_a) {
-    size_t n = g->n, ldc = pitch_or(g->c_pitch, n);
-    size_t halves = g->paired ? 2 : 1;
+// The panels of b that will be packed next, and how many of their rows have been prefetched.
+typedef struct {
+    Submatrix halves[2];
+    size_t rows_done;
+} NextPanels;
+
+static NextPanels panels_of(const Gemm *g, GemmBlock block) {
+    return (NextPanels){.halves = {panel_of_b(g, block, 0), g->paired ? panel_of_b(g, block, 1) : (Submatrix){0}}};
+}
+
+INLINE Prefetch next_row_of(NextPanels *next) {
+    size_t row = next->rows_done++, rows = next->halves[0].rows;
+    return row < rows ? bytes_of_row(&next->halves[0], row) : bytes_of_row(&next->halves[1], row - rows);
+}
+
+// Multiplies the packed block of a by the packed panel of b. Each tile prefetches a row of the next of each.
+static void macrokernel(const Gemm *g, GemmBlock block, Submatrix next_a, NextPanels *next_b) {
     bool transposed = g->form == AT_B;
-    float *c = g->c + (transposed ? block.group * g->m * n : 0);
+    float *c = g->c + (transposed ? block.group * g->m * g->n : 0);
     const float *add = transposed || block.k_first > 0 ? c : g->add;
-    for (size_t half = 0, tile = 0; half < halves; half++)
+    Tile t = {.ldc = pitch_or(g->c_pitch, g->n),
+              .a = {.row_stride = transposed ? 1 : PACKED_STRIDE, .col_stride = transposed ? MR : 1},
+              .ldb = NR,
+              .k = g->bf16 ? ceil_div(block.k_count, 2) : block.k_count,
+              .bf16 = g->bf16};
+    for (size_t half = 0, tile = 0; half <= g->paired; half++)
         for (size_t j = 0; j < block.cols; j += NR)
             for (size_t i = 0; i < block.rows; i += MR, tile++) {
-                Strided a = {.at = packed_a + i * PACKED_STRIDE,
-                             .row_stride = transposed ? 1 : PACKED_STRIDE,
-                             .col_stride = transposed ? MR : 1};
-                const float *b = packed_b + half * PACKED_HALF + j * PACKED_STRIDE;
-                size_t at = (block.row + i) * ldc + block.col + half * n / 2 + j;
-                Prefetch prefetch = {0};
-                if (tile < next_a.rows) prefetch = (Prefetch){.at = submatrix_row(next_a, tile), .count = next_a.cols};
-                microkernel(c + at, add ? add + at : NULL, ldc, a, b, NR, min_size(MR, block.rows - i),
-                            min_size(NR, block.cols - j), block.k_count, prefetch);
+                size_t at = (block.row + i) * t.ldc + block.col + half * g->n / 2 + j;
+                t.c = c + at;
+                t.add = add ? add + at : NULL;
+                t.a.at = packed_a + i * PACKED_STRIDE;
+                t.b = packed_b + half * PACKED_HALF + j * PACKED_STRIDE;
+                t.m = min_size(MR, block.rows - i);
+                t.n = min_size(NR, block.cols - j);
+                t.prefetch[0] = bytes_of_row(&next_a, tile);
+                t.prefetch[1] = next_row_of(next_b);
+                microkernel(&t);
             }
 }
 
-// This is the loops over KC and MC, written as one so that each block knows the next.
-static void gemm_task(const Gemm *g, GemmBlock task) {
-    static _Thread_local _Alignas(64) float packed_a[MC * PACKED_STRIDE], packed_b[NC * PACKED_STRIDE];
-    GemmBlock block = cache_block(task, task.row, task.k_first);
-    while (block.k_count) {
-        size_t row_end = block.row + block.rows;
-        size_t k_end = block.k_first + block.k_count;
-        bool at_bottom = row_end == task.row + task.rows;
-        GemmBlock next = at_bottom ? cache_block(task, task.row, k_end) : cache_block(task, row_end, block.k_first);
-
-        if (block.row == task.row) {
-            pack_b(packed_b, g, block, block.col);
-            if (g->paired) pack_b(packed_b + PACKED_HALF, g, block, g->n / 2 + block.col);
+// This is the loops over KC and MC, written so that each block knows the next. After the last comes the first of
+// `next_task`, which may be empty.
+static void gemm_task(const Gemm *g, GemmBlock task, GemmBlock next_task) {
+    GemmBlock after_all = next_task.k_count ? cache_block(g, next_task, next_task.row, next_task.k_first) : next_task;
+    for (GemmBlock top = cache_block(g, task, task.row, task.k_first), next_top; top.k_count; top = next_top) {
+        next_top = cache_block(g, task, task.row, top.k_first + top.k_count);
+        GemmBlock after_panel = next_top.k_count ? next_top : after_all;
+        NextPanels next_b = panels_of(g, after_panel);
+        for (size_t half = 0; half <= g->paired; half++) {
+            if (g->form == A_BT) pack_micro_panels_transposed(packed_b + half * PACKED_HALF, panel_of_b(g, top, half));
+            else pack_micro_panels(packed_b + half * PACKED_HALF, panel_of_b(g, top, half), NR);
         }
-        if (g->form == AT_B) pack_micro_panels(packed_a, block_of_a(g, block), MR);
-        else pack_rows(packed_a, block_of_a(g, block));
-        macrokernel(g, block, packed_a, packed_b, block_of_a(g, next));
-        if (g->epilogue && k_end == g->k) g->epilogue(g->context, block.row, block.rows, block.col, block.cols);
+        for (GemmBlock block = top, next; block.rows; block = next) {
+            next = cache_block(g, task, block.row + block.rows, block.k_first);
+            if (g->form == AT_B) pack_micro_panels(packed_a, block_of_a(g, block), MR);
+            else pack_rows(packed_a, PACKED_STRIDE, block_of_a(g, block));
+            macrokernel(g, block, block_of_a(g, next.rows ? next : after_panel), &next_b);
+            if (g->epilogue && !next_top.k_count) g->epilogue(g->context, block.row, block.rows, block.col, block.cols);
 
-        // Under --ep, an all-to-all is in flight during some GEMMs. MPI moves data only while it is being called, and
-        // only the main thread may call it, so without this the two would not overlap.
-        if (thread_index() == 0) advance_messages();
-        block = next;
+            // Under --ep, an all-to-all is in flight during some GEMMs. MPI moves data only while it is being called,
+            // and only the main thread may call it, so without this the two would not overlap.
+            if (thread_index() == 0) advance_messages();
+        }
     }
 }
 
@@ -430,9 +251,11 @@ static size_t panel_row_at(size_t position, size_t panel_start, GemmBlock panel)
     return min_size((work / row_work + MR / 2) / MR * MR, panel.rows);
 }
 
-// Cuts a chunk into tasks. The tests pass a `visit` that only counts, to check the balance of many threads.
+// Cuts a chunk into tasks, and visits each with the one after it. The tests pass a `visit` that only counts, to check
+// the balance of many threads.
 static void for_each_gemm_task(const Gemm *g, size_t panel_width, GemmChunk chunk,
-                               void (*visit)(const Gemm *, GemmBlock)) {
+                               void (*visit)(const Gemm *, GemmBlock, GemmBlock)) {
+    GemmBlock earlier = {0};
     size_t panel_start = 0;
     for (size_t group = 0; group < group_count(g) && panel_start < chunk.to; group++) {
         const GemmBlock whole = whole_group(g, group);
@@ -445,17 +268,20 @@ static void for_each_gemm_task(const Gemm *g, size_t panel_width, GemmChunk chun
                 GemmBlock task = panel;
                 task.row += row;
                 task.rows = min_size(left, round_up(left / ceil_div(left, TASK_ROWS), MR));
-                visit(g, task);
+                if (earlier.rows) visit(g, earlier, task);
+                earlier = task;
                 row += task.rows;
             }
             panel_start += panel.rows * panel.cols * panel.k_count;
         }
     }
+    if (earlier.rows) visit(g, earlier, (GemmBlock){0});
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Sampling multiplies each matrix by a single row. Packing would then cost several times as much as the product, whose
-// speed is that of memory. So each element of c is a plain dot product with a row of b, where that lies.
+// speed is that of memory. So each element of c is a plain dot product with a row of b, where that lies. Nothing
+// is rounded here.
 
 static bool is_sampling; // only then is this way taken, since its sums have other bits
 
@@ -469,15 +295,12 @@ static bool has_single_rows(const Gemm *g) {
 static float dot_with_b(const Gemm *g, const float *x, size_t first) {
     if (!g->b_in_bf16) return dot(x, g->b + first, g->k);
     const uint16_t *w = g->b_in_bf16 + first;
-    size_t p = 0;
     Vec sum = vsplat(0);
-    for (; p + VL <= g->k; p += VL) {
+    for (size_t p = 0; p < g->k; p += VL) {
         __builtin_prefetch(w + p + 1024);
-        sum = vfma(vload(x + p), vload_bf16(w + p), sum);
+        sum = vfma(vget(x + p, g->k - p), vget_bf16(w + p, g->k - p), sum);
     }
-    float rest[VL];
-    widen_bf16(rest, w + p, g->k - p);
-    return vsum(p < g->k ? vfma(vget(x + p, g->k - p), vget(rest, g->k - p), sum) : sum);
+    return vsum(sum);
 }
 
 static void gemm_of_single_rows(const Gemm *g) {
@@ -486,7 +309,8 @@ static void gemm_of_single_rows(const Gemm *g) {
     for (size_t group = 0; group < group_count(g); group++) {
         const GemmBlock whole = whole_group(g, group);
         if (!whole.rows) continue;
-        const float *x = submatrix_row(block_of_a(g, whole), 0);
+        const Submatrix a = block_of_a(g, whole);
+        const float *x = a.at + start_of_row(&a, 0);
 #pragma omp for nowait
         for (size_t col = 0; col < cols; col += GEMM_COLUMNS) {
             const size_t count = min_size(GEMM_COLUMNS, cols - col);
@@ -499,6 +323,61 @@ static void gemm_of_single_rows(const Gemm *g) {
         }
     }
     gemm_flops += 2 * g->m * g->n * g->k;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Attention's products are so small that they stay in cache, and one thread does each. They are a Tile of up to MC
+// rows, and of any width. In fp32 they need no packing.
+
+static void tiles_in_place(Tile whole) {
+    Tile t = whole;
+    for (size_t j = 0; j < whole.n; j += NR)
+        for (size_t i = 0; i < whole.m; i += t.m) {
+            t.c = whole.c + i * t.ldc + j;
+            t.add = whole.add ? whole.add + i * t.ldc + j : NULL;
+            t.a.at = whole.a.at + i * t.a.row_stride;
+            t.b = whole.b + j;
+            t.m = whole.m - i == 8 ? 4 : min_size(MR, whole.m - i); // 4 + 4 rows waste no registers, as 6 + 2 would
+            t.n = min_size(NR, whole.n - j);
+            microkernel(&t);
+        }
+}
+
+// In bf16, both operands are packed, but keep their layout. One of a's strides must be 1.
+static void gemm_in_cache(Tile whole) {
+    if (!whole.bf16) {
+        tiles_in_place(whole);
+        return;
+    }
+    enum { PITCH = MC + 16 }; // of a transposed a, which has KC / 2 rows of words at most
+    const bool transposed = whole.a.col_stride != 1;
+    for (size_t p = 0; p < whole.k; p += KC) {
+        const size_t k = min_size(KC, whole.k - p);
+        const Submatrix as_it_is = {.at = whole.a.at,
+                                    .stride = whole.a.row_stride,
+                                    .rows = whole.m,
+                                    .col = p,
+                                    .cols = k,
+                                    .pairing = PAIR_COLUMNS};
+        const Submatrix turned = {
+            .at = whole.a.at, .stride = whole.a.col_stride, .row = p, .rows = k, .cols = whole.m, .pairing = PAIR_ROWS};
+        if (transposed) pack_rows(packed_a, PITCH, turned);
+        else pack_rows(packed_a, PACKED_STRIDE, as_it_is);
+        Tile t = whole;
+        t.a = (Strided){packed_a, transposed ? 1 : PACKED_STRIDE, transposed ? PITCH : 1};
+        t.b = packed_b;
+        t.ldb = NR;
+        t.k = ceil_div(k, 2);
+        for (size_t j = 0; j < whole.n; j += NR) {
+            t.n = min_size(NR, whole.n - j);
+            t.c = whole.c + j;
+            t.add = p ? t.c : whole.add ? whole.add + j : NULL;
+            const Submatrix b = {
+                .at = whole.b, .stride = whole.ldb, .row = p, .rows = k, .col = j, .cols = t.n, .pairing = PAIR_ROWS};
+            pack_rows(packed_b, NR, b);
+            tiles_in_place(t);
+        }
+    }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

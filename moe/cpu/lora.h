@@ -20,10 +20,11 @@ typedef struct {
     float *t, *u; // (rows, width)
 } Adapter;
 
-// Returns a product over the same groups as g.
+// Returns a product over the same groups as g, and in its precision.
 static Gemm grouped_like(const Gemm *g, Gemm product) {
     product.offsets = g->offsets;
     product.groups = g->groups;
+    product.bf16 = g->bf16;
     return product;
 }
 

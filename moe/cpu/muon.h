@@ -9,6 +9,7 @@ typedef struct {
     float *x;             // the iteration goes back and forth between this and the gradient's place
     float *gram, *square; // S, and S @ S
     int *offsets;         // (matrices + 1)
+    bool bf16;            // the products are in bf16
 } MuonScratch;
 
 // Updates the moment m, and replaces the gradient with X.
@@ -38,11 +39,12 @@ static void post_cut_matrices(float *x, const Tensor *t, const Plan *plan) {
 }
 
 // Runs a product for each matrix of a stack. Its sizes are those for one matrix.
-static void batched_gemm(Gemm g, size_t count, int *offsets) {
+static void batched_gemm(Gemm g, size_t count, MuonScratch scratch) {
     size_t *rows = g.form == AT_B ? &g.k : &g.m;
-    for (size_t i = 0; i <= count; i++) offsets[i] = (int)(i * *rows);
+    for (size_t i = 0; i <= count; i++) scratch.offsets[i] = (int)(i * *rows);
     *rows *= count;
-    g.offsets = offsets;
+    g.offsets = scratch.offsets;
+    g.bf16 = scratch.bf16;
     g.groups = count;
     gemm(g);
 }
@@ -57,15 +59,15 @@ static void newton_schulz_step(float *out, const float *x, Stack s, MuonScratch 
         for (size_t row = 0; row < s.count * n; row++) memset(S + row * n, 0, n * sizeof *S); // AT_B adds to it
     }
     batched_gemm((Gemm){.form = tall ? AT_B : A_BT, .c = S, .a = x, .b = x, .m = n, .n = n, .k = s.rows * s.cols / n},
-                 s.count, scratch.offsets);
-    batched_gemm((Gemm){.form = A_B, .c = square, .a = S, .b = S, .m = n, .n = n, .k = n}, s.count, scratch.offsets);
+                 s.count, scratch);
+    batched_gemm((Gemm){.form = A_B, .c = square, .a = S, .b = S, .m = n, .n = n, .k = n}, s.count, scratch);
 #pragma omp parallel for
     for (size_t row = 0; row < s.count * n; row++) {
         for (size_t i = row * n; i < (row + 1) * n; i++) S[i] = MUON_B * S[i] + MUON_C * square[i];
         S[row * n + row % n] += MUON_A;
     }
     batched_gemm((Gemm){.form = A_B, .c = out, .a = tall ? x : S, .b = tall ? S : x, .m = s.rows, .n = s.cols, .k = n},
-                 s.count, scratch.offsets);
+                 s.count, scratch);
 }
 
 // Orthogonalises the stack x, and updates the elements of w that are `owned`. w and x start at the stack's start. As

@@ -3,7 +3,7 @@
 #pragma once
 #include "moe/base/base.h"
 #include "moe/base/machine.h"
-#include "moe/cpu/simd.h"
+#include "moe/cpu/bf16.h"
 #include <unistd.h>
 
 // The FLOP/s of one thread, measured in two ways.
@@ -20,7 +20,7 @@ static inline double thread_seconds(void) {
 }
 
 // Does independent multiply-adds for about 60 microseconds, far less than a time slice, and returns the FLOPs.
-static inline double multiply_adds(void) {
+INLINE double multiply_adds_in(bool bf16) {
     enum { CHAINS = VECTOR_REGISTERS * 3 / 4, ROUNDS = 1 << 15 };
     volatile float opaque = 0.5f; // keeps the compiler from doing the sums itself, or not at all
     Vec half = vsplat(opaque);
@@ -29,16 +29,33 @@ static inline double multiply_adds(void) {
     for (size_t i = 0; i < CHAINS; i++) sums[i] = vsplat(opaque);
     for (size_t round = 0; round < ROUNDS; round++) {
 #pragma GCC unroll 24
-        for (size_t i = 0; i < CHAINS; i++) sums[i] = vfma(sums[i], half, half);
+        for (size_t i = 0; i < CHAINS; i++) sums[i] = multiply_add(bf16, half, half, sums[i]);
     }
 #pragma GCC unroll 24
     for (size_t i = 0; i < CHAINS; i++) opaque = opaque + vsum(sums[i]);
-    return 2.0 * VL * CHAINS * ROUNDS;
+    return (bf16 ? 4.0 : 2.0) * VL * CHAINS * ROUNDS;
+}
+
+// A CPU that has no instruction for bf16 keeps its peak in fp32.
+static inline double multiply_adds(bool bf16) {
+    return bf16 && MULTIPLIES_BF16 ? multiply_adds_in(true) : multiply_adds_in(false);
+}
+
+// Returns one core's peak in bf16 over that in fp32. Some CPUs take twice as long over the instruction, and so gain
+// nothing.
+static inline double measure_bf16_gain(void) {
+    double best[2] = {0};
+    for (size_t trial = 0; MULTIPLIES_BF16 && trial < 60; trial++) {
+        double begin = now();
+        double done = multiply_adds(trial % 2);
+        best[trial % 2] = fmax(best[trial % 2], done / (now() - begin));
+    }
+    return MULTIPLIES_BF16 ? best[1] / best[0] : 1;
 }
 
 // Each thread runs trials for a tenth of a second of its CPU time. Now and then it sleeps, so that a thread which
 // shares its core under SMT (hyper-threading), of this rank or another, has some trials alone.
-static inline Rates measure_rates(size_t threads) {
+static inline Rates measure_rates(size_t threads, bool bf16) {
     enum { TRIALS_PER_SLEEP = 256 };
     double best = 0, flops = 0, seconds = 0;
 #pragma omp parallel for num_threads((int)threads) reduction(max : best) reduction(+ : flops, seconds)
@@ -47,7 +64,7 @@ static inline Rates measure_rates(size_t threads) {
         double start = thread_seconds();
         for (size_t trial = 0; thread_seconds() - start < 0.1; trial++) {
             double begin = now();
-            double done = multiply_adds();
+            double done = multiply_adds(bf16);
             best = fmax(best, done / (now() - begin));
             flops += done;
             if (random_bits(key, trial) % TRIALS_PER_SLEEP == 0) usleep(500);

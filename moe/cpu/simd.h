@@ -8,6 +8,7 @@
 //   vmax, vmin          return b if it is NaN
 //   vexponent           the float whose exponent field is the low bits of x's mantissa
 //   vsum                the sum of the lanes
+//   vzip                the lanes of the lower or upper halves of a and b, in turn
 #pragma once
 #include "moe/base/base.h"
 
@@ -31,6 +32,11 @@ INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 INLINE Vec vexponent(Vec x) { return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23)); }
 INLINE float vsum(Vec x) { return _mm512_reduce_add_ps(x); }
+INLINE Vec vzip(Vec a, Vec b, bool upper) {
+    static const int lanes[2][VL] = {{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23},
+                                     {8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}};
+    return _mm512_permutex2var_ps(a, _mm512_loadu_si512(lanes[upper]), b);
+}
 
 #elif defined(__AVX2__) && defined(__FMA__) && !defined(PLAIN_C)
 #include <immintrin.h>
@@ -57,6 +63,10 @@ INLINE float vsum(Vec x) {
     __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
 }
+INLINE Vec vzip(Vec a, Vec b, bool upper) {
+    Vec low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b); // these stay within each 128 bits
+    return upper ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+}
 
 #elif defined(__aarch64__) && !defined(PLAIN_C)
 #include <arm_neon.h>
@@ -74,6 +84,7 @@ INLINE Vec vmax(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return vminq_f32(a, b); }
 INLINE Vec vexponent(Vec x) { return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x), 23)); }
 INLINE float vsum(Vec x) { return vaddvq_f32(x); }
+INLINE Vec vzip(Vec a, Vec b, bool upper) { return upper ? vzip2q_f32(a, b) : vzip1q_f32(a, b); }
 
 #else
 #define SIMD_NAME "plain C"
@@ -96,25 +107,8 @@ INLINE Vec vexponent(Vec x) {
     return x;
 }
 INLINE float vsum(Vec x) { return x; }
+INLINE Vec vzip(Vec a, Vec b, bool upper) { return upper ? b : a; }
 #endif
-
-// Transposes a 4 x 4 block. A stride is the distance between rows, in floats.
-INLINE void transpose4(float *out, size_t out_stride, const float *x, size_t x_stride) {
-#if defined(__AVX2__) && !defined(PLAIN_C)
-    __m128 r[4];
-    for (size_t i = 0; i < 4; i++) r[i] = _mm_loadu_ps(x + i * x_stride);
-    _MM_TRANSPOSE4_PS(r[0], r[1], r[2], r[3]);
-    for (size_t i = 0; i < 4; i++) _mm_storeu_ps(out + i * out_stride, r[i]);
-#elif defined(__aarch64__) && !defined(PLAIN_C)
-    Vec r[4];
-    for (size_t i = 0; i < 4; i++) r[i] = vload(x + i * x_stride);
-    float32x4x2_t even = vzipq_f32(r[0], r[2]);
-    float32x4x2_t odd = vzipq_f32(r[1], r[3]);
-    for (size_t i = 0; i < 4; i++) vstore(out + i * out_stride, vzipq_f32(even.val[i / 2], odd.val[i / 2]).val[i % 2]);
-#else
-    for (size_t i = 0; i < 16; i++) out[i / 4 * out_stride + i % 4] = x[i % 4 * x_stride + i / 4];
-#endif
-}
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Routines that are written once, over those primitives
@@ -124,6 +118,12 @@ INLINE Vec vget(const float *p, size_t left) { return left >= VL ? vload(p) : vl
 INLINE void vput(float *p, Vec x, size_t left) {
     if (left >= VL) vstore(p, x);
     else vstore_n(p, x, left);
+}
+
+INLINE Vec vget_bf16(const uint16_t *p, size_t left) {
+    if (left >= VL) return vload_bf16(p);
+    uint16_t last[VL] = {0};
+    return vload_bf16(memcpy(last, p, left * sizeof *p));
 }
 
 // exp(x) = 2^n exp(r), where n = round(x / ln 2), r = x - n ln 2, and exp(r) comes from its Taylor series. The result
@@ -157,9 +157,7 @@ INLINE void scale_row(float *x, float factor, size_t n) {
 }
 
 INLINE void widen_bf16(float *out, const uint16_t *x, size_t n) {
-    size_t i = 0;
-    for (; i + VL <= n; i += VL) vstore(out + i, vload_bf16(x + i));
-    for (; i < n; i++) out[i] = bf16_to_float(x[i]);
+    for (size_t i = 0; i < n; i += VL) vput(out + i, vget_bf16(x + i, n - i), n - i);
 }
 
 INLINE float largest(const float *x, size_t n) {
@@ -191,13 +189,30 @@ static inline float softmax(float *p, const float *x, size_t n, float scale) {
     return top + logf((float)total);
 }
 
-// out (cols, rows) = x (rows, cols).T
+// Transposes VL x VL floats. Each round zips row i with row i + VL / 2, which rotates the bits of every element's
+// index by one place. After log2(VL) rounds, the bits of its row and those of its column have changed places.
+INLINE void transpose_block(float *out, size_t out_stride, const float *x, size_t x_stride) {
+    Vec rows[VL], zipped[VL];
+#pragma GCC unroll 16
+    for (size_t i = 0; i < VL; i++) rows[i] = vload(x + i * x_stride);
+#pragma GCC unroll 4
+    for (size_t round = 0; 1U << round < VL; round++) {
+#pragma GCC unroll 16
+        for (size_t i = 0; i < VL; i++) zipped[i] = vzip(rows[i / 2], rows[i / 2 + VL / 2], i % 2);
+#pragma GCC unroll 16
+        for (size_t i = 0; i < VL; i++) rows[i] = zipped[i];
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < VL; i++) vstore(out + i * out_stride, rows[i]);
+}
+
+// out (cols, rows) = x (rows, cols).T. A stride is the distance between rows, in floats.
 static inline void transpose(float *out, size_t out_stride, const float *x, size_t x_stride, size_t rows, size_t cols) {
-    size_t whole_rows = rows & ~(size_t)3;
-    size_t whole_cols = cols & ~(size_t)3;
-    for (size_t j = 0; j < whole_cols; j += 4)
-        for (size_t i = 0; i < whole_rows; i += 4)
-            transpose4(out + j * out_stride + i, out_stride, x + i * x_stride + j, x_stride);
+    size_t whole_rows = rows / VL * VL;
+    size_t whole_cols = cols / VL * VL;
+    for (size_t i = 0; i < whole_rows; i += VL)
+        for (size_t j = 0; j < whole_cols; j += VL)
+            transpose_block(out + j * out_stride + i, out_stride, x + i * x_stride + j, x_stride);
     for (size_t i = 0; i < rows; i++)
         for (size_t j = i < whole_rows ? whole_cols : 0; j < cols; j++) out[j * out_stride + i] = x[i * x_stride + j];
 }

@@ -17,6 +17,7 @@ typedef struct Plan {
     bool recompute;
     bool masked;             // some of its batches have positions and lengths, and may have NO_TARGET
     bool trains_masked;      // its training batches may be among those
+    bool bf16_products;      // on a CPU; a GPU's always are
     bool balances_batch;     // --balance-scope batch
     double aux_loss, z_loss; // the weights of the router's losses in the objective
     size_t step_batch;       // the sequences that a rank takes in a whole step

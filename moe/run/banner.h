@@ -1,7 +1,7 @@
 // What a run tells its user: the banner at start, and how to go on at the end.
 #pragma once
 #include "moe/base/machine.h"
-#include "moe/cpu/simd.h"
+#include "moe/cpu/peak.h"
 #include "moe/run/data_banner.h"
 #include "moe/run/run.h"
 #include "moe/run/unused_flags.h"
@@ -50,9 +50,23 @@ static void print_ranks(const RankInfo *info, Layout layout, size_t experts) {
         puts("warning     an expert group spans machines, so its tokens cross the network in every layer; lower --ep");
 }
 
+// A run whose peak is given measures nothing.
+static void advise_on_precision(const Run *run) {
+    const bool is_known = isnan(run->typed.peak_tflops) || !MULTIPLIES_BF16;
+    if (!is_known || !run->options.steps || run->options.precision == PRECISION_FP32) return;
+    const double gain = measure_bf16_gain();
+    if (run->options.precision == PRECISION_AUTO && gain >= 1.5)
+        printf("note        this CPU multiplies bf16 %.1f times as fast as fp32; --precision bf16 uses that\n", gain);
+    if (run->options.precision == PRECISION_BF16 && gain < 1.2)
+        printf("note        --precision bf16 gains nothing here, since %s\n",
+               MULTIPLIES_BF16 ? "this CPU multiplies fp32 as fast" : "this build has no instruction for it");
+}
+
 static void print_cpu(const Run *run) {
-    printf("device      cpu: %s, %s, %zu thread%s%s, peak %.0f GFLOP/s\n", cpu_name().s, SIMD_NAME, thread_count(),
-           thread_count() == 1 ? "" : "s", world.ranks > 1 ? " a rank" : "", run->output.log.peak / 1e9);
+    printf("device      cpu: %s, %s%s, %zu thread%s%s, peak %.0f GFLOP/s\n", cpu_name().s, SIMD_NAME,
+           run->setup.plan.bf16_products ? ", bf16" : "", thread_count(), thread_count() == 1 ? "" : "s",
+           world.ranks > 1 ? " a rank" : "", run->output.log.peak / 1e9);
+    advise_on_precision(run);
     if (*run->setup.why_not_gpu.s) printf("note        not on a GPU because %s\n", run->setup.why_not_gpu.s);
     if (*THREADS_NOTE) printf("note        %s\n", THREADS_NOTE);
 }

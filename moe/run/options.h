@@ -10,6 +10,7 @@
 
 typedef enum { CONSTANT, COSINE, WSD } Schedule;
 typedef enum { BALANCE_SEQUENCE, BALANCE_BATCH } BalanceScope;
+typedef enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_BF16 } PrecisionChoice;
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
 
 // Where a flag's value came from.
@@ -42,6 +43,7 @@ typedef struct {
     Optimizer optimizer;
     Schedule schedule;
     DeviceChoice device;
+    PrecisionChoice precision;
     GemmChoice gemm;
     AttentionChoice attention;
     bool resume, new_data, doc_mask, chat, no_shuffle, no_save, recompute, profile, dry_run, help, version;
@@ -126,6 +128,8 @@ static const Flag option_table[] = {
     {"Machine"},
     {"device",         CHOICE, AT(device),        "auto",  "where to compute; auto takes a GPU that can run the model",
                        .on_resume = NOT_INHERITED, .choices = "auto|cpu|cuda"},
+    {"precision",      CHOICE, AT(precision),     "auto",  "of the matrix products; auto is fp32 on a CPU, and bf16 on a GPU",
+                       .choices = "auto|fp32|bf16"},
     {"gpus",           COUNT,  AT(gpus),          "auto",  "GPUs of this machine to start ranks on, or with --dry-run, all ranks; auto is those running", 1, 1 << 16,
                        .on_resume = NOT_INHERITED},
     {"ep",             COUNT,  AT(ep),            "1",     "ranks in each group that shares out the experts", 1, 1 << 14,

@@ -29,6 +29,7 @@ static Plan make_plan(const Options *o, size_t micro_batch) {
                  .recompute = o->recompute,
                  .masked = is_masked(o) || o->eval_choices,
                  .trains_masked = is_masked(o),
+                 .bf16_products = o->precision == PRECISION_BF16,
                  .balances_batch = o->balance_scope == BALANCE_BATCH,
                  .aux_loss = o->aux_loss,
                  .z_loss = o->z_loss,

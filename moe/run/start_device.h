@@ -104,6 +104,7 @@ static Text gpu_adapter_problem(const Options *o, const SavedRun *saved) {
 
 // Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
 static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
+    if (o->precision == PRECISION_FP32) return text("a GPU multiplies only in bf16; use --precision auto");
     const Text problem = gpu_shape_problem(&o->model);
     if (!*problem.s) return gpu_adapter_problem(o, saved);
     if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);
@@ -195,7 +196,7 @@ static DeviceSetup choose_device(const Options *o, const Ranks *ranks, const Sav
 static double peak_tflops(const Options *o, const Ranks *ranks, const DeviceSetup *s) {
     if (!isnan(o->peak_tflops)) return o->peak_tflops;
     if (s->device == DEVICE_CUDA) return sum_real(gpu_peak_tflops(s->card.name)) / (double)world.ranks;
-    return measure_total_peak(ranks->info) / 1e12 / (double)world.ranks;
+    return measure_total_peak(ranks->info, s->plan.bf16_products) / 1e12 / (double)world.ranks;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

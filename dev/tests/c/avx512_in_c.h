@@ -26,6 +26,9 @@ typedef unsigned IntLanes __attribute__((vector_size(64)));
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((uint16_t __attribute__((vector_size(32))))(x), IntLanes)
 #define _mm512_castps_si512(x) ((IntLanes)(x))
 #define _mm512_castsi512_ps(x) ((Lanes)(x))
+#define _mm512_loadu_si512(p) (p)
+#define _mm512_permutex2var_ps(a, from, b) \
+    EACH_LANE((from)[lane] < 16 ? (a)[(from)[lane] % 16] : (b)[(from)[lane] % 16])
 #undef _mm512_slli_epi32
 #define _mm512_slli_epi32(x, bits) ((x) << (bits))
 #define _mm512_reduce_add_ps(x)                                                    \

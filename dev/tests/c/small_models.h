@@ -64,13 +64,16 @@ static inline Config router_config(int family, size_t layers, size_t E, size_t K
     return c;
 }
 
+static bool testing_bf16; // the tests of products then take them in bf16
+
 // Attention's forward pass, and unless dqkv is NULL its backward pass, with NaN in all scratch.
 static inline void cpu_attention_within(float *out, float *dqkv, float *dout, const float *qkv, const int *positions,
                                         size_t B, size_t T, const Config *c) {
     const size_t N = B * T;
     float *tiles = nans(thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
     const Attention a =
-        attention_of(out, nans(N * c->heads), tiles, (float *)qkv, (Batch){.B = B, .T = T, .positions = positions}, c);
+        attention_of(out, nans(N * c->heads), tiles, (float *)qkv, (Batch){.B = B, .T = T, .positions = positions},
+                     &(Plan){.config = *c, .bf16_products = testing_bf16});
     attention_forward(a);
     float *dkv = nans(N * (q_width(c) + attended_width(c)));
     if (dqkv) attention_backward(a, attention_gradients(dqkv, nans(N * c->heads), dkv, dout, c));

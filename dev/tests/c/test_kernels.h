@@ -51,7 +51,7 @@ TEST(softmax) {
 
 TEST(transpose) {
     for (size_t trial = 0; trial < 100; trial++) {
-        size_t rows = random_between(1, 19), cols = random_between(1, 19);
+        size_t rows = random_between(1, 39), cols = random_between(1, 39);
         size_t out_stride = rows + trial % 3;
         size_t x_stride = cols + trial % 2;
         float *x = random_floats(rows * x_stride), *out = nans(cols * out_stride);
@@ -65,6 +65,8 @@ TEST(transpose) {
 // ---------------------------------------------------------------------------------------------------------------------
 // GEMM
 
+static double operand(const Gemm *g, float x) { return g->bf16 ? bf16_to_float(float_to_bf16(x)) : x; }
+
 static void slow_gemm(double *c, const Gemm *g) {
     for (size_t e = 0; e < g->groups; e++)
         for (size_t r = (size_t)g->offsets[e]; r < (size_t)g->offsets[e + 1]; r++) {
@@ -73,10 +75,14 @@ static void slow_gemm(double *c, const Gemm *g) {
             for (size_t j = 0; j < g->n; j++)
                 for (size_t i = 0; i < (g->form == AT_B ? g->m : g->k); i++)
                     if (g->form == AT_B)
-                        c[(e * g->m + i) * g->n + j] += (double)g->a[ra * g->m + i] * g->b[rb * g->n + j];
+                        c[(e * g->m + i) * g->n + j] +=
+                            operand(g, g->a[ra * g->m + i]) * operand(g, g->b[rb * g->n + j]);
                     else if (g->form == A_B)
-                        c[r * g->n + j] += (double)g->a[ra * g->k + i] * g->b[(e * g->k + i) * g->n + j];
-                    else c[r * g->n + j] += (double)g->a[ra * g->k + i] * g->b[(e * g->n + j) * g->k + i];
+                        c[r * g->n + j] +=
+                            operand(g, g->a[ra * g->k + i]) * operand(g, g->b[(e * g->k + i) * g->n + j]);
+                    else
+                        c[r * g->n + j] +=
+                            operand(g, g->a[ra * g->k + i]) * operand(g, g->b[(e * g->n + j) * g->k + i]);
         }
 }
 
@@ -117,7 +123,8 @@ static void check_gemm(GemmForm form, const int *offsets, size_t groups, size_t 
               .k = form == AT_B ? rows : x,
               .offsets = offsets,
               .groups = groups,
-              .paired = paired};
+              .paired = paired,
+              .bf16 = testing_bf16};
     if (gather) g.a_rows = random_rows(rows, sources);
     if (gather && form == AT_B) g.b_rows = random_rows(rows, sources);
     if (form == AT_B) g.c = random_floats(size);
@@ -138,7 +145,7 @@ static void check_gemm(GemmForm form, const int *offsets, size_t groups, size_t 
     CHECK(form == AT_B || same_bits(w.seen, g.c, size));
 }
 
-TEST(gemm) {
+static void check_gemm_at_random_shapes(void) {
     for (size_t trial = 0; trial < 150; trial++) {
         GemmForm form = (GemmForm)(trial % 3);
         size_t groups = random_between(1, 5);
@@ -152,7 +159,7 @@ TEST(gemm) {
 }
 
 // Each size is just past one of the limits MC, KC, NC and TASK_ROWS.
-TEST(gemm_blocks) {
+static void check_gemm_blocks(void) {
     for (GemmForm form = A_BT; form <= AT_B; form++)
         for (size_t threads = 1; threads <= 3; threads += 2) {
             use_threads(threads);
@@ -164,8 +171,12 @@ TEST(gemm_blocks) {
         }
 }
 
+TEST(gemm) { check_gemm_at_random_shapes(); }
+TEST(gemm_blocks) { check_gemm_blocks(); }
+
 static size_t counted_work;
-static void count_task(const Gemm *g, GemmBlock task) {
+static void count_task(const Gemm *g, GemmBlock task, GemmBlock next) {
+    (void)next;
     counted_work += (g->paired ? 2 : 1) * task.rows * task.cols * task.k_count;
 }
 

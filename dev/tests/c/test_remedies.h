@@ -236,6 +236,7 @@ TEST(remedies_for_shapes_on_a_gpu) {
         {"--head-dim 8", "make --head-dim 32", "--head-dim 32"},
         {"--expert-dim 9", "change --expert-dim from 9 to 16", "--expert-dim 16"},
         {"--experts 64 --top-k 64", "lower --top-k", "--top-k 8"},
+        {"--precision fp32", "use --precision auto"},
     };
     const char *model = "--layers 1 --dim 64 --heads 2";
     for (const Remedy *r = cases; r < cases + LENGTH(cases); r++) {
