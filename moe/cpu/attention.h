@@ -13,6 +13,7 @@
 
 enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
 enum { DIAGONAL_SPAN = 32 }; // the causal mask hides half of a tile on the diagonal, so those are cut smaller
+static_assert((int)SPAN <= (int)MC, "gemm_in_cache takes up to MC rows");
 static_assert(SPAN % LANES == 0 && LANES % DIAGONAL_SPAN == 0 && DIAGONAL_SPAN % VL == 0, "tiles line up");
 
 // One of q, k and v, or its gradient, as (B, T, heads, D). A token's heads are adjacent, and `pitch` floats from the
@@ -90,7 +91,7 @@ static void add_product(const Attention *a, float *out, size_t out_stride, Strid
                          .bf16 = a->bf16});
 }
 
-static Strided as_it_is(const float *tile) { return (Strided){.at = tile, .row_stride = LANES, .col_stride = 1}; }
+static Strided row_major(const float *tile) { return (Strided){.at = tile, .row_stride = LANES, .col_stride = 1}; }
 static Strided transposed(const float *tile) { return (Strided){.at = tile, .row_stride = 1, .col_stride = LANES}; }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -218,7 +219,7 @@ static void attention_backward_tile(const Attention *a, const AttentionGradients
     float *dq = head_at(g->dq, s.b * T + s.query, s.h);
     add_product(a, dk, D + Dv, transposed(ds), q, a->q.pitch, keys, queries, D);
     add_product(a, dv, D + Dv, transposed(p), dout, g->dout.pitch, keys, queries, Dv);
-    add_product(a, dq, g->dq.pitch, as_it_is(ds), k, a->k.pitch, queries, keys, D);
+    add_product(a, dq, g->dq.pitch, row_major(ds), k, a->k.pitch, queries, keys, D);
 }
 
 // Goes through a square's keys from the last to the first, and for each LANES of them through the queries that see

@@ -16,7 +16,7 @@ INLINE Vec vpair(Vec first, Vec second) {
 
 INLINE Vec vdot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 
-#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(PLAIN_C)
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(PLAIN_C)
 enum { MULTIPLIES_BF16 = true };
 
 INLINE Vec vpair(Vec first, Vec second) {

@@ -150,13 +150,13 @@ static void macrokernel(const Gemm *g, GemmBlock block, Submatrix next_a, NextPa
             }
 }
 
-// This is the loops over KC and MC, written so that each block knows the next. After the last comes the first of
-// `next_task`, which may be empty.
+// These are the loops over KC and MC. `top` is the block at the top of a panel of b. The blocks that come next are
+// worked out early so that the microkernel can prefetch them. After the last comes `next_task`, which may be empty.
 static void gemm_task(const Gemm *g, GemmBlock task, GemmBlock next_task) {
-    GemmBlock after_all = next_task.k_count ? cache_block(g, next_task, next_task.row, next_task.k_first) : next_task;
+    GemmBlock after_task = next_task.k_count ? cache_block(g, next_task, next_task.row, next_task.k_first) : next_task;
     for (GemmBlock top = cache_block(g, task, task.row, task.k_first), next_top; top.k_count; top = next_top) {
         next_top = cache_block(g, task, task.row, top.k_first + top.k_count);
-        GemmBlock after_panel = next_top.k_count ? next_top : after_all;
+        GemmBlock after_panel = next_top.k_count ? next_top : after_task;
         NextPanels next_b = panels_of(g, after_panel);
         for (size_t half = 0; half <= g->paired; half++) {
             if (g->form == A_BT) pack_micro_panels_transposed(packed_b + half * PACKED_HALF, panel_of_b(g, top, half));
@@ -350,19 +350,20 @@ static void gemm_in_cache(Tile whole) {
         return;
     }
     enum { PITCH = MC + 16 }; // of a transposed a, which has KC / 2 rows of words at most
+    static_assert(KC / 2 * PITCH <= MC * PACKED_STRIDE, "a transposed a fits in packed_a");
     const bool transposed = whole.a.col_stride != 1;
     for (size_t p = 0; p < whole.k; p += KC) {
         const size_t k = min_size(KC, whole.k - p);
-        const Submatrix as_it_is = {.at = whole.a.at,
-                                    .stride = whole.a.row_stride,
-                                    .rows = whole.m,
-                                    .col = p,
-                                    .cols = k,
-                                    .pairing = PAIR_COLUMNS};
-        const Submatrix turned = {
+        const Submatrix a_by_rows = {.at = whole.a.at,
+                                     .stride = whole.a.row_stride,
+                                     .rows = whole.m,
+                                     .col = p,
+                                     .cols = k,
+                                     .pairing = PAIR_COLUMNS};
+        const Submatrix a_by_columns = {
             .at = whole.a.at, .stride = whole.a.col_stride, .row = p, .rows = k, .cols = whole.m, .pairing = PAIR_ROWS};
-        if (transposed) pack_rows(packed_a, PITCH, turned);
-        else pack_rows(packed_a, PACKED_STRIDE, as_it_is);
+        if (transposed) pack_rows(packed_a, PITCH, a_by_columns);
+        else pack_rows(packed_a, PACKED_STRIDE, a_by_rows);
         Tile t = whole;
         t.a = (Strided){packed_a, transposed ? 1 : PACKED_STRIDE, transposed ? PITCH : 1};
         t.b = packed_b;

@@ -15,6 +15,13 @@ enum {
 };
 static_assert(MR * NV + NV + 1 <= VECTOR_REGISTERS, "the sums, a row of b and an element of a fit in registers");
 
+// The sums stay in registers only if the loops over them are unrolled whole. gcc's pragma does not make clang do that.
+#ifdef __clang__
+#define OVER_REGISTERS _Pragma("clang loop unroll(full)")
+#else
+#define OVER_REGISTERS _Pragma("GCC unroll 6")
+#endif
+
 // A matrix whose element (i, p) is at[i * row_stride + p * col_stride].
 typedef struct {
     const float *at;
@@ -45,11 +52,12 @@ INLINE void add_outer_products(bool bf16, Vec sum[MR][NV], size_t rows, size_t v
                                const size_t *row, size_t a_col_stride, const float *b, size_t ldb, size_t n, size_t k) {
 #pragma GCC unroll 4
     for (size_t p = 0; p < k; p++, a += a_col_stride, b += ldb) {
-#pragma GCC unroll 6
-        for (size_t i = 0; i < rows; i++)
-#pragma GCC unroll 4
+        OVER_REGISTERS
+        for (size_t i = 0; i < rows; i++) {
+            OVER_REGISTERS
             for (size_t v = 0; v < vectors; v++)
                 sum[i][v] = multiply_add(bf16, vsplat(a[row[i]]), vget(b + v * VL, n - v * VL), sum[i][v]);
+        }
     }
 }
 
@@ -62,10 +70,10 @@ INLINE void microkernel_of_shape(bool bf16, size_t rows, size_t vectors, const T
     float *c = t->c;
     Vec sum[MR][NV];
     size_t row[MR];
-#pragma GCC unroll 6
+    OVER_REGISTERS
     for (size_t i = 0; i < rows; i++) {
         row[i] = min_size(i, m - 1) * t->a.row_stride;
-#pragma GCC unroll 4
+        OVER_REGISTERS
         for (size_t v = 0; v < vectors; v++) {
             sum[i][v] = vsplat(0);
             if (v * sizeof(Vec) % CACHE_LINE == 0) __builtin_prefetch(c + min_size(i, m - 1) * ldc + j + v * VL, 1);
@@ -81,9 +89,9 @@ INLINE void microkernel_of_shape(bool bf16, size_t rows, size_t vectors, const T
         b += STEPS_PER_PREFETCH * ldb;
     }
     add_outer_products(bf16, sum, rows, vectors, a, row, a_col_stride, b, ldb, n, k);
-#pragma GCC unroll 6
+    OVER_REGISTERS
     for (size_t i = 0; i < rows; i++) {
-#pragma GCC unroll 4
+        OVER_REGISTERS
         for (size_t v = 0; v < vectors; v++) {
             size_t at = i * ldc + j + v * VL;
             size_t left = n - v * VL;

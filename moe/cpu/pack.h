@@ -60,13 +60,17 @@ INLINE void copy_words(float *out, const Submatrix *s, size_t i) {
         for (size_t j = 0; j < count; j += VL) vstore(out + j, get_elements(s, first, j, count));
         return;
     }
-    size_t second = first + count, seconds = s->cols - count;
-    if (s->pairing == PAIR_ROWS && i + rows_of_words(s) < s->rows) {
+    // The second halves of the pairs come from further along this row, or from a later row. Any that are missing are 0.
+    size_t second = 0, second_count = 0;
+    if (s->pairing == PAIR_COLUMNS) {
+        second = first + count;
+        second_count = s->cols - count;
+    } else if (i + rows_of_words(s) < s->rows) {
         second = fetch_row(s, i + rows_of_words(s));
-        seconds = count;
+        second_count = count;
     }
     for (size_t j = 0; j < count; j += VL)
-        vstore(out + j, vpair(get_elements(s, first, j, count), get_elements(s, second, j, seconds)));
+        vstore(out + j, vpair(get_elements(s, first, j, count), get_elements(s, second, j, second_count)));
 }
 
 INLINE bool is_in_words(const Submatrix *s) { return !s->in_bf16 && s->pairing == UNPAIRED; }

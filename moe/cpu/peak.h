@@ -28,8 +28,9 @@ INLINE double multiply_adds_in(bool bf16) {
 #pragma GCC unroll 24
     for (size_t i = 0; i < CHAINS; i++) sums[i] = vsplat(opaque);
     for (size_t round = 0; round < ROUNDS; round++) {
+        // Plain C would take a product of two constants out of the loop. bf16's instruction cannot be split like that.
 #pragma GCC unroll 24
-        for (size_t i = 0; i < CHAINS; i++) sums[i] = multiply_add(bf16, half, half, sums[i]);
+        for (size_t i = 0; i < CHAINS; i++) sums[i] = bf16 ? vdot(half, half, sums[i]) : vfma(sums[i], half, half);
     }
 #pragma GCC unroll 24
     for (size_t i = 0; i < CHAINS; i++) opaque = opaque + vsum(sums[i]);
@@ -45,12 +46,12 @@ static inline double multiply_adds(bool bf16) {
 // nothing.
 static inline double measure_bf16_gain(void) {
     double best[2] = {0};
-    for (size_t trial = 0; MULTIPLIES_BF16 && trial < 60; trial++) {
+    for (size_t trial = 0; trial < 60; trial++) {
         double begin = now();
         double done = multiply_adds(trial % 2);
         best[trial % 2] = fmax(best[trial % 2], done / (now() - begin));
     }
-    return MULTIPLIES_BF16 ? best[1] / best[0] : 1;
+    return best[1] / best[0];
 }
 
 // Each thread runs trials for a tenth of a second of its CPU time. Now and then it sleeps, so that a thread which

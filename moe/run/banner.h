@@ -50,16 +50,18 @@ static void print_ranks(const RankInfo *info, Layout layout, size_t experts) {
         puts("warning     an expert group spans machines, so its tokens cross the network in every layer; lower --ep");
 }
 
-// A run whose peak is given measures nothing.
+// A run that is given its peak, or takes no steps, does not stop to measure what bf16 would gain.
 static void advise_on_precision(const Run *run) {
-    const bool is_known = isnan(run->typed.peak_tflops) || !MULTIPLIES_BF16;
-    if (!is_known || !run->options.steps || run->options.precision == PRECISION_FP32) return;
+    const PrecisionChoice precision = run->options.precision;
+    if (precision == PRECISION_BF16 && !MULTIPLIES_BF16)
+        puts("note        --precision bf16 gains nothing here, since the CPU that this was built for cannot multiply "
+             "bf16");
+    if (!MULTIPLIES_BF16 || !isnan(run->typed.peak_tflops) || !run->options.steps) return;
     const double gain = measure_bf16_gain();
-    if (run->options.precision == PRECISION_AUTO && gain >= 1.5)
+    if (precision == PRECISION_AUTO && gain >= 1.5)
         printf("note        this CPU multiplies bf16 %.1f times as fast as fp32; --precision bf16 uses that\n", gain);
-    if (run->options.precision == PRECISION_BF16 && gain < 1.2)
-        printf("note        --precision bf16 gains nothing here, since %s\n",
-               MULTIPLIES_BF16 ? "this CPU multiplies fp32 as fast" : "this build has no instruction for it");
+    if (precision == PRECISION_BF16 && gain < 1.2)
+        puts("note        --precision bf16 gains nothing here, since this CPU multiplies fp32 as fast");
 }
 
 static void print_cpu(const Run *run) {

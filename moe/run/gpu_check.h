@@ -316,7 +316,7 @@ static StepResult take_checked_step(const Backend *backend, const Plan *plan, bo
 
 static double bf16_tolerance(double rounded_error) { return fmax(4 * rounded_error, 0x1p-7); }
 
-// Only a GPU runs Muon's iteration in bf16. That moves torch.optim.Muon's update by up to 1.5%.
+// In this check, only the GPU runs Muon's iteration in bf16. That moves torch.optim.Muon's update by up to 1.5%.
 #define MUON_TOLERANCE 0x1p-5
 
 // The squared norms of got - want, of rounded - want, and of want.

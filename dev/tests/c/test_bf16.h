@@ -104,6 +104,28 @@ TEST(bf16_leaves_the_router_in_fp32) {
     CHECK(!w.router.multiplies_in_bf16 && !w.shared_gate.multiplies_in_bf16);
 }
 
+// The adapter's input and A are just above 1, and round to it.
+TEST(bf16_rounds_an_adapters_products) {
+    const float x = 1 + 0x1p-10f;
+    float t;
+    adapter_forward((Gemm){.a = &x, .m = 1, .k = 1, .bf16 = true},
+                    &(Adapter){.rank = 1, .width = 1, .scale = 1, .a = &x, .t = &t});
+    CHECK(t == 1);
+}
+
+// Both runs take one step from the same gradient, so only the iteration can make them differ.
+TEST(bf16_rounds_muons_products) {
+    Run *wide = small_run("--optimizer muon"), *narrow = small_run("--optimizer muon --precision bf16");
+    const Update u = {.step = 1, .lr = 0.1, .eps = 1e-8, .momentum = 0.8, .clip_scale = 1};
+    accumulate(wide);
+    FOR_TENSORS(t, wide->setup.plan.tensors)
+        memcpy(state_of(narrow, GRADIENTS, t), state_of(wide, GRADIENTS, t), t->size * sizeof(float));
+    model_optimizer_step(model_of(wide), u);
+    model_optimizer_step(model_of(narrow), u);
+    FOR_TENSORS(t, wide->setup.plan.tensors)
+        CHECK(same_bits(values_of(wide, WEIGHTS, t), values_of(narrow, WEIGHTS, t), t->size) == (t->updater != MUON));
+}
+
 TEST(bf16_repeats_and_changes_in_mid_run) {
     TRAIN(TINY "--no-save --export base");
     static const char *const starts[] = {"--family deepseek_v3 --optimizer muon", "--init base --lora 3 --doc-mask"};

@@ -158,14 +158,17 @@ static void check_gemm_at_random_shapes(void) {
     }
 }
 
-// Each size is just past one of the limits MC, KC, NC and TASK_ROWS.
+// Each size is just past one of the limits MC, KC, NC and TASK_ROWS, or fills KC exactly.
 static void check_gemm_blocks(void) {
+    const size_t most_k = testing_bf16 ? 2 * KC : KC;
     for (GemmForm form = A_BT; form <= AT_B; form++)
         for (size_t threads = 1; threads <= 3; threads += 2) {
             use_threads(threads);
             check_gemm(form, (int[]){0, 0, 1, 130, 130, 133, 133}, 6, 19, 192, true, false, form == A_BT);
-            check_gemm(form, (int[]){0, MC + 1}, 1, 2 * KC + 1, 9, false, true, false);
-            check_gemm(form, (int[]){0, 7}, 1, KC + 1, NC + 1, true, true, form == A_BT);
+            check_gemm(form, (int[]){0, MC + 1}, 1, 2 * most_k + 1, 9, false, true, false);
+            check_gemm(form, (int[]){0, (int)most_k}, 1, 7, 9, false, false, false);
+            check_gemm(form, (int[]){0, 7}, 1, 2 * most_k, 9, false, false, false);
+            check_gemm(form, (int[]){0, 7}, 1, most_k + 1, NC + 1, true, true, form == A_BT);
             check_gemm(form, (int[]){0, TASK_ROWS + 1}, 1, 5, 17, false, false, false);
             check_gemm(form, (int[]){0, 3}, 1, TASK_ROWS + 1, 5, false, false, false);
         }
