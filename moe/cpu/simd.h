@@ -196,7 +196,7 @@ INLINE void transpose_block(float *out, size_t out_stride, const float *x, size_
 #pragma GCC unroll 16
     for (size_t i = 0; i < VL; i++) rows[i] = vload(x + i * x_stride);
 #pragma GCC unroll 4
-    for (size_t round = 0; 1U << round < VL; round++) {
+    for (size_t done = 1; done < VL; done *= 2) {
 #pragma GCC unroll 16
         for (size_t i = 0; i < VL; i++) zipped[i] = vzip(rows[i / 2], rows[i / 2 + VL / 2], i % 2);
 #pragma GCC unroll 16

@@ -38,6 +38,13 @@ static void steer_routers(Run *run, size_t allowed) {
     }
 }
 
+// Does that through the selection bias. The large channel would leave each gradient nearly of rank one, and Muon
+// magnifies the small singular values, and so their rounding, up to 485 times.
+static void bias_routers(Run *run, size_t allowed) {
+    FOR_TENSORS(t, run->setup.plan.tensors)
+        for (size_t e = allowed; equal(t->name, "router_bias") && e < t->size; e++) state_of(run, WEIGHTS, t)[e] = -10;
+}
+
 // A large epsilon keeps Adam from magnifying rounding, and from hiding a wrong scale.
 #define LAYOUT_RUN                                                                                                     \
     "--init model --data a.bin --val-data a.bin --seq-len 7 --batch 12 --steps 3 --aux-loss 1 --z-loss 0.1 --lr 0.01 " \
@@ -111,7 +118,8 @@ static Reference prepare_layouts(const char *variant, size_t allowed) {
     succeed("rm -rf model on-*");
     Run *run = small_run(text("--experts 12 %s", variant).s);
     allowed = max_size(allowed, run->setup.plan.config.top_k);
-    if (allowed < 12) steer_routers(run, allowed);
+    if (strstr(optimizer_flags, "muon")) bias_routers(run, allowed);
+    else if (allowed < 12) steer_routers(run, allowed);
     save_model(run, "model");
     put_shard("a.bin", random_ints(7 * 20 + 4, 19), 7 * 20 + 4, 2);
     return reference_run(allowed);
@@ -153,13 +161,14 @@ TEST(mixes_of_switches_on_four_ranks) {
     }
 }
 
-// The shards' edges cut matrices of attention in every layout, and those of experts wherever they have replicas.
+// The shards' edges cut matrices of attention in every layout, and those of experts wherever they have replicas. The
+// first variant leaves a rank idle under --ep 4.
 TEST(muon_and_balance_over_the_batch_in_every_layout) {
     static const int layouts[][2] = {{2, 1}, {2, 2}, {3, 1}, {4, 2}, {4, 4}};
     static const size_t variants[] = {MIXED_VARIANT, MIXED_LATENT_VARIANT};
     optimizer_flags = "--optimizer muon --momentum 0.9 --balance-scope batch";
     for (size_t v = 0; v < LENGTH(variants); v++) {
-        Reference r = prepare_layouts(variant_flags(variants[v]), v ? 8 : 12);
+        Reference r = prepare_layouts(variant_flags(variants[v]), variants[v] == MIXED_VARIANT ? 9 : 12);
         for (size_t i = 0; i < LENGTH(layouts); i++) {
             const Text out = text("on-%d-ep-%d", layouts[i][0], layouts[i][1]);
             succeed(ON(layouts[i][0], LAYOUT_RUN "%s --seed %zu --ep %d %s --out %s", optimizer_flags, r.seed,
