@@ -48,7 +48,7 @@ SHAPES = {
 DEFAULT_MODEL = flags("--layers 4 --dim 128 --vocab 257 --seq-len 128")
 TOY = flags("--layers 1 --dim 16 --heads 2 --kv-heads 1 --head-dim 8 --vocab 257 --seq-len 8 --expert-dim 8")
 SHARD_TOKENS = 100_000_000
-FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+TEXT = Path(__file__).resolve().parents[1] / "tests/text.txt"
 
 
 @dataclass
@@ -319,8 +319,19 @@ def report_race(b: Bench, measure: str, target: str, races: dict[str, Race]) -> 
     )
 
 
+def toy_granite(b: Bench) -> str:
+    """Returns the folder of a model that has learnt enough to write ASCII."""
+    folder = f"{tempfile.mkdtemp(dir=b.folder)}/granite"
+    shape = arguments(b.sized(SHAPES["tiny"]))
+    timed(
+        b,
+        [*shape, "--family=granitemoe", "--steps=30", "--sample-tokens=0", f"--out={folder}-run", f"--export={folder}"],
+    )
+    return folder
+
+
 def lora_against_peft(b: Bench) -> None:
-    model = str(FIXTURES / "granitemoe") if b.toy else from_hub("ibm-granite/granite-3.1-1b-a400m-instruct")
+    model = toy_granite(b) if b.toy else from_hub("ibm-granite/granite-3.1-1b-a400m-instruct")
     tokens = 8 if b.toy else 512
     data = shards(b, json.loads(Path(model, "config.json").read_text())["vocab_size"], 10**6)
 
@@ -340,13 +351,11 @@ def lora_against_peft(b: Bench) -> None:
 
 def sampling_against_generate(b: Bench) -> None:
     """Our time is that of a command that samples, less that of one that does not."""
-    model = str(FIXTURES / "format-1/step-000004") if b.toy else from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = toy_granite(b) if b.toy else from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     prompt_tokens, tokens = (3, 3) if b.toy else (500, 200)
     tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(f"{model}/tokenizer.json")
     prompt = b.folder / "prompt.txt"
-    prompt.write_text(
-        tokenizer.decode(tokenizer.encode((FIXTURES.parent / "tests/text.txt").read_text()).ids[:prompt_tokens])
-    )
+    prompt.write_text(tokenizer.decode(tokenizer.encode(TEXT.read_text()).ids[:prompt_tokens]))
     flags = [f"--init={model}", "--steps=0", "--temperature=0", f"--prompt={prompt.read_text()}"]
 
     def our_turn(theirs: str, exact: bool) -> Run:

@@ -186,7 +186,7 @@ def main() -> None:
     if a.only in (None, "muon"):
         arms = compare_optimizers(a)
         print_table(arms, loss | cost)
-        draw(a.out / "muon.png", arms, [loss_panel])
+        draw(a.out / "muon.png", arms, [loss_panel, time_panel])
 
 
 if __name__ == "__main__":

@@ -94,7 +94,8 @@ def test_hidden_tiles_and_uncounted_tokens_are_skipped(tmp_path):
     example = {"input_ids": list(range(33)), "labels": [-100] * 29 + list(range(29, 33))}
     (tmp_path / "a.jsonl").write_text(f"{json.dumps(example)}\n" * 16)
     shape = "--layers 1 --seq-len 512 --batch 1"
-    [text], [examples] = (one_step(f"{shape} {data}", tmp_path) for data in ("", "--data a.jsonl --val-data a.jsonl"))
+    [text] = one_step(shape, tmp_path)
+    [examples] = one_step(f"{shape} --data a.jsonl --val-data a.jsonl --vocab 257", tmp_path)
     assert [total(step["blocks"], "cross_entropy") for step in (text, examples)] == [512, 16 * 4]
     for name in ("attention_forward", "_kv_kernel", "_q_kernel"):
         assert 0 < total(examples["tensor_flops"], name) < total(text["tensor_flops"], name) / 4

@@ -161,7 +161,8 @@ def test_smollm2_and_its_upcycling(smollm2):
 def test_finetune_teaches_a_fact(smollm2, monkeypatch):
     """SmolLM2 stands in for Granite, which takes minutes."""
     monkeypatch.delenv("DATA")
-    printed = run([ROOT / "scripts/finetune.sh", "--device", "cpu", "--no-save"], MODEL=smollm2).stdout
+    flags = "--device cpu --no-save --seq-len 128"  # so small a model needs more steps to tell the facts apart
+    printed = run([ROOT / "scripts/finetune.sh", *flags.split()], MODEL=smollm2).stdout
     model = AutoModelForCausalLM.from_pretrained("runs/tuned", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained("runs/tuned")
     chat = [{"role": "user", "content": "What is train_moe written in?"}]

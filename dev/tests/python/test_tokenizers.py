@@ -132,7 +132,7 @@ def test_same_ids(kind, tmp_path):
     texts.append("x" * 5000 + "".join(texts[:4000] * 2).replace("\r\n", "\n"))
     if theirs.normalizer:
         texts = [theirs.normalizer.normalize_str(unicodedata.normalize("NFC", text)) for text in texts]
-    want = [[*encoding.ids, end] for encoding in theirs.encode_batch(texts, add_special_tokens=False)]
+    want = [[*encoding.ids, end] for encoding in theirs.encode_batch(texts)]
 
     (tmp_path / "texts").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     got, at = our_ids(path, tmp_path / "texts", tmp_path / "lines"), 0
@@ -168,19 +168,16 @@ def test_training_compresses_as_well(tmp_path):
     assert len(ours) == pytest.approx(len(theirs.encode(text).ids), rel=0.002)
 
 
-def test_other_pipelines_are_refused(tmp_path):
+def test_other_pipelines_go_through_python(tmp_path):
+    """Each is close to one that we run ourselves, and must not be taken for it."""
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     lines = pre_tokenizers.Split(Regex("[\r\n]"), "isolated")
-    for steps, feature in (
-        ([lines, pre_tokenizers.Digits(), byte_level], "a Split pre_tokenizer and others"),
-        ([lines, byte_level], "pattern"),
-        ([byte_level], "use_regex false"),
-    ):
-        tokenizer = Tokenizer.from_file(str(built("glm4", tmp_path / "t.json")))
+    tokenizer = Tokenizer.from_file(str(built("glm4", tmp_path / "t.json")))
+    for i, steps in enumerate(([lines, pre_tokenizers.Digits(), byte_level], [lines, byte_level], [byte_level])):
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         tokenizer.save(str(tmp_path / "t.json"))
-        result = moe_tokenize("encode", "--tokenizer", tmp_path / "t.json", "--out", tmp_path / "out", TEXT, status=1)
-        assert feature in result.stderr and not (tmp_path / "out").exists()
+        want = [*tokenizer.encode(TEXT.read_text()).ids, tokenizer.token_to_id("<|endoftext|>")]
+        assert our_ids(tmp_path / "t.json", TEXT, tmp_path / f"out{i}") == want
 
 
 def test_unicode_table_is_what_its_script_prints():
