@@ -17,8 +17,9 @@ static void put_completions(const char *path, size_t count) {
 static Run *run_with_data(const char *flags) {
     Run *run = bare_run(text(TINY_WITHOUT_DATA "--out run %s", flags).s);
     open_run_data(run);
-    run->setup = set_up_cpu(&run->options, &run->saved, &cpu_backend, SIZE_MAX);
     model_destroy(run->device.model);
+    plan_free(&run->setup.plan);
+    run->setup = set_up_cpu(&run->options, &run->saved, &cpu_backend, SIZE_MAX);
     run->device.model = model_create(&run->setup.plan);
     initialize_weights(run->device, 1);
     return run;
