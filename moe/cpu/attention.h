@@ -9,10 +9,12 @@
 #include "moe/base/threads.h"
 #include "moe/cpu/gemm.h"
 #include "moe/cpu/simd.h"
+#include "moe/cpu/work_stealing.h"
 #include <float.h>
 
-enum { LANES = NR > 32 ? NR : 32, SPAN = 64 };
-enum { DIAGONAL_SPAN = 32 }; // the causal mask hides half of a tile on the diagonal, so those are cut smaller
+enum { LANES = 64, SPAN = 64 };
+// The causal mask hides half of a tile on the diagonal, so those are cut smaller.
+enum { DIAGONAL_SPAN = VL > 8 ? 2 * VL : 16 };
 static_assert((int)SPAN <= (int)MC, "gemm_in_cache takes up to MC rows");
 static_assert(SPAN % LANES == 0 && LANES % DIAGONAL_SPAN == 0 && DIAGONAL_SPAN % VL == 0, "tiles line up");
 
@@ -129,8 +131,9 @@ INLINE void online_softmax_update(OnlineSoftmax *s, float *tile, size_t keys, si
 static void attention_forward(Attention a) {
     size_t T = a.T, heads = a.q.heads, D = a.q.D, Dv = a.v.D;
     size_t tasks_per_head = ceil_div(T, LANES);
-#pragma omp parallel for schedule(dynamic)
-    for (size_t task = 0; task < a.B * heads * tasks_per_head; task++) {
+    TaskQueues queues = deal_tasks(a.B * heads * tasks_per_head, thread_count());
+#pragma omp parallel
+    FOR_OWN_TASKS(task, &queues) {
         size_t head = task / tasks_per_head; // among those of all sequences
         size_t b = head / heads;
         size_t h = head % heads;
@@ -268,8 +271,9 @@ static void attention_backward(Attention a, AttentionGradients g) {
     while (side > SPAN && B * heads * ceil_div(T, side) < 8 * thread_count()) side /= 2;
     for (size_t lag = 0; lag < T; lag += side) { // on this diagonal, a square's queries start `lag` after its keys
         size_t squares = ceil_div(T - lag, side);
-#pragma omp parallel for schedule(dynamic)
-        for (size_t task = 0; task < B * heads * squares; task++) {
+        TaskQueues queues = deal_tasks(B * heads * squares, thread_count());
+#pragma omp parallel
+        FOR_OWN_TASKS(task, &queues) {
             size_t head = task / squares, key = task % squares * side;
             Scores square = {.b = head / heads,
                              .h = head % heads,

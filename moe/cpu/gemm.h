@@ -22,6 +22,7 @@
 #include "moe/base/threads.h"
 #include "moe/cpu/microkernel.h"
 #include "moe/cpu/pack.h"
+#include "moe/cpu/work_stealing.h"
 #include "moe/ranks/mpi_transport.h"
 
 enum {
@@ -178,21 +179,15 @@ static void gemm_task(const Gemm *g, GemmBlock task, GemmBlock next_task) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Scheduling. Each group's c is cut into column panels. The rows of all panels of all groups are flattened into one
-// range, which is measured in multiply-adds, and threads take chunks of it by guided self-scheduling, as in OpenMP's
-// schedule(guided). A chunk may start or end inside a group, so the threads stay balanced however uneven the groups.
+// range, which is measured in multiply-adds, and threads take chunks of it by work stealing. A chunk may start or end
+// inside a group, so the threads stay balanced however uneven the groups.
 
 typedef struct {
     size_t panel_width;
-    size_t work;  // the multiply-adds of the whole range, or under `paired` half of them
-    size_t units; // the range is cut into this many equal units, a multiple of the threads; a chunk is whole units
-    size_t threads;
-    size_t units_taken;
+    size_t work;       // the multiply-adds of the whole range, or under `paired` half of them
+    size_t unit;       // the range is cut into units of this many, of which a chunk has a whole number
+    TaskQueues queues; // of units
 } GemmSchedule;
-
-// A part of that range.
-typedef struct {
-    size_t from, to;
-} GemmChunk;
 
 static size_t group_count(const Gemm *g) { return g->offsets ? g->groups : 1; }
 
@@ -229,17 +224,15 @@ static GemmSchedule gemm_schedule(const Gemm *g, size_t threads) {
     width = round_up(ceil_div(cols, ceil_div(cols, width)), max_size(narrowest, min_size(NR, width)));
 
     // A unit is at least MC rows of a panel, unless a thread's whole share is less.
-    size_t units_per_thread = max_size(share / (MC * width * longest_k), 1);
-    return (GemmSchedule){.panel_width = width, .work = work, .units = threads * units_per_thread, .threads = threads};
+    size_t units = threads * max_size(share / (MC * width * longest_k), 1);
+    return (GemmSchedule){
+        .panel_width = width, .work = work, .unit = ceil_div(work, units), .queues = deal_tasks(units, threads)};
 }
 
-// Large chunks pack least, and small ones let the threads finish together. So each is two thirds of a thread's share of
-// what is left, which allows for a thread that is slower than the others. When nothing is left, the chunk is empty.
-static GemmChunk take_gemm_chunk(GemmSchedule *s) {
-    size_t unit = ceil_div(s->work, s->units);
-    size_t from = s->units_taken * unit;
-    s->units_taken += ceil_div(2 * (s->units - s->units_taken), 3 * s->threads);
-    return (GemmChunk){.from = from, .to = s->units_taken * unit};
+// Large chunks pack least, and small ones let the threads finish together. So each is two thirds of what the thread has
+// left, which allows for a thread that is slower than the others.
+static bool take_gemm_chunk(TaskRange *units, GemmSchedule *s, size_t thread) {
+    return take_tasks(units, &s->queues, thread, 2.0 / 3);
 }
 
 // Converts a position in the range to a row of a panel that starts at `panel_start`. It rounds to whole tiles, and
@@ -253,16 +246,17 @@ static size_t panel_row_at(size_t position, size_t panel_start, GemmBlock panel)
 
 // Cuts a chunk into tasks, and visits each with the one after it. The tests pass a `visit` that only counts, to check
 // the balance of many threads.
-static void for_each_gemm_task(const Gemm *g, size_t panel_width, GemmChunk chunk,
+static void for_each_gemm_task(const Gemm *g, const GemmSchedule *s, TaskRange units,
                                void (*visit)(const Gemm *, GemmBlock, GemmBlock)) {
+    const size_t from = units.from * s->unit, to = units.to * s->unit;
     GemmBlock earlier = {0};
     size_t panel_start = 0;
-    for (size_t group = 0; group < group_count(g) && panel_start < chunk.to; group++) {
+    for (size_t group = 0; group < group_count(g) && panel_start < to; group++) {
         const GemmBlock whole = whole_group(g, group);
-        for (GemmBlock panel = whole; panel.col < whole.cols; panel.col += panel_width) {
-            panel.cols = min_size(panel_width, whole.cols - panel.col);
-            size_t row = panel_row_at(chunk.from, panel_start, panel);
-            size_t end = panel_row_at(chunk.to, panel_start, panel);
+        for (GemmBlock panel = whole; panel.col < whole.cols; panel.col += s->panel_width) {
+            panel.cols = min_size(s->panel_width, whole.cols - panel.col);
+            size_t row = panel_row_at(from, panel_start, panel);
+            size_t end = panel_row_at(to, panel_start, panel);
             while (row < end) {
                 size_t left = end - row;
                 GemmBlock task = panel;
@@ -392,12 +386,7 @@ static void gemm(Gemm g) {
     }
     GemmSchedule schedule = gemm_schedule(&g, thread_count());
 #pragma omp parallel if (schedule.work > 1 << 16)
-    while (true) {
-        GemmChunk chunk;
-#pragma omp critical
-        chunk = take_gemm_chunk(&schedule);
-        if (chunk.from == chunk.to) break;
-        for_each_gemm_task(&g, schedule.panel_width, chunk, gemm_task);
-    }
+    for (TaskRange units; take_gemm_chunk(&units, &schedule, thread_index());)
+        for_each_gemm_task(&g, &schedule, units, gemm_task);
     gemm_flops += (g.paired ? 4 : 2) * schedule.work;
 }

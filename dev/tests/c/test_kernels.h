@@ -177,6 +177,27 @@ static void check_gemm_blocks(void) {
 TEST(gemm) { check_gemm_at_random_shapes(); }
 TEST(gemm_blocks) { check_gemm_blocks(); }
 
+// Threads ask in any order, and some never do.
+TEST(work_stealing_gives_out_each_task_once) {
+    for (size_t trial = 0; trial < 200; trial++) {
+        const size_t tasks = random_between(0, 700), threads = random_between(1, trial % 2 ? 5 : MOST_TASK_QUEUES + 9);
+        const size_t asking = random_between(1, threads);
+        int *times_taken = take(tasks + 1, sizeof *times_taken);
+        TaskQueues queues = deal_tasks(tasks, threads);
+        for (TaskRange taken; take_tasks(&taken, &queues, random_between(0, asking - 1), 0.25);)
+            for (size_t task = taken.from; task < taken.to; task++) times_taken[task]++;
+        for (size_t task = 0; task < tasks; task++) CHECK(times_taken[task] == 1);
+    }
+}
+
+TEST(work_stealing_starts_each_thread_on_its_static_share) {
+    TaskQueues queues = deal_tasks(120, 3);
+    TaskRange taken;
+    CHECK(take_tasks(&taken, &queues, 2, 0.25) && taken.from == 80 && taken.to == 90);
+    CHECK(take_tasks(&taken, &queues, 1, 1) && taken.from == 40 && taken.to == 80);
+    CHECK(take_tasks(&taken, &queues, 1, 1) && taken.from == 20 && taken.to == 40); // stolen from thread 0
+}
+
 static size_t counted_work;
 static void count_task(const Gemm *g, GemmBlock task, GemmBlock next) {
     (void)next;
@@ -190,15 +211,15 @@ static double busy_share(Gemm g, size_t threads) {
     size_t work = 0;
     size_t last = 0;
     GemmSchedule schedule = gemm_schedule(&g, threads);
-    for (GemmChunk chunk = take_gemm_chunk(&schedule); chunk.from < chunk.to; chunk = take_gemm_chunk(&schedule)) {
-        size_t first_free = 0;
-        for (size_t i = 0; i < threads; i++)
-            if (done_at[i] < done_at[first_free]) first_free = i;
+    size_t first_free = 0;
+    for (TaskRange units; take_gemm_chunk(&units, &schedule, first_free);) {
         counted_work = 0;
-        for_each_gemm_task(&g, schedule.panel_width, chunk, count_task);
+        for_each_gemm_task(&g, &schedule, units, count_task);
         work += counted_work;
         done_at[first_free] += counted_work;
         last = max_size(last, done_at[first_free]);
+        for (size_t i = 0; i < threads; i++)
+            if (done_at[i] < done_at[first_free]) first_free = i;
     }
     CHECK(work == g.m * g.n * g.k);
     return (double)work / (double)(last * threads);
