@@ -7,7 +7,7 @@
 //   T   tokens in a sequence           Q    the width of q, heads * D              K   experts chosen for each token
 //   N   B * T tokens                   KV   the width of k, kv_heads * D           H   an expert's hidden width
 //   C   channels, the model's width    W    the width of q, k and v together       R   rows, N * K on a single rank
-//   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks a token goes to
+//   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks it is sent to
 //
 // Words
 //   gate   the weight that the router gives to one expert's output for one token (not SwiGLU's gate_proj)
@@ -583,7 +583,8 @@ static void router_backward(float *dlogits, const float *dgates, Routing r, floa
 // So offsets = {0, 2, 3, 4}, token = {0, 1, 1, 0} and of_slot = {3, 0, 1, 2}. For a dense MLP, only `count` is set.
 typedef struct {
     size_t count;   // R
-    size_t experts; // E, or under --ep those of this rank; in a layer's by_rank, the number of ranks
+    size_t first;   // the number of the first row; it is 0, except for tokens that other ranks have sent
+    size_t experts; // E, or under --ep those of this rank; in a layer's by_rank, the number of destinations
     int *offsets;   // (E + 1) each expert's first row
     int *token;     // (R) each row's token
     float *gate;    // (R) each row's gate
@@ -603,12 +604,14 @@ typedef struct {
 
 // A slot whose id is -1 gets no row. `gates` may be NULL.
 static void sort_rows(Rows *rows, const int *ids, const float *gates, size_t N, size_t K) {
-    sort_by_key(rows->token, rows->offsets, ids, N * K, rows->experts); // for now, `token` has each row's slot
+    // For now, `token` has each row's slot.
+    sort_by_key(rows->token + rows->first, rows->offsets, ids, N * K, rows->experts);
     rows->count = (size_t)rows->offsets[rows->experts];
+    for (size_t e = 0; e <= rows->experts; e++) rows->offsets[e] += (int)rows->first;
 #pragma omp parallel for
     for (size_t slot = 0; slot < N * K; slot++) rows->of_slot[slot] = -1;
 #pragma omp parallel for
-    for (size_t r = 0; r < rows->count; r++) {
+    for (size_t r = rows->first; r < rows->first + rows->count; r++) {
         int slot = rows->token[r];
         rows->of_slot[slot] = (int)r;
         if (gates) rows->gate[r] = gates[slot];
@@ -808,7 +811,7 @@ typedef struct {
     float *middle, *mlp_in;  // (N, C) the residual stream after attention, and that normalised
     float *mlp_h, *expert_h; // h of the dense or shared MLP, and of the routed experts
     Routing routing;
-    Rows rows;       // of this rank's experts
+    Rows rows;       // of this rank's own tokens and experts
     float *kv_cache; // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
 
     // These serve variants.
@@ -817,9 +820,10 @@ typedef struct {
     float *kv_latent, *kv_normed; // (N, kv_rank + rope_dim), (N, kv_rank)
 
     // These serve expert parallelism.
-    Rows by_rank;      // this rank's tokens, sorted by the ranks that they go to as if those were experts
-    Traffic *traffic;  // (ep, ep) how many tokens go from each rank to each
-    float *received_x; // (received tokens, C) the inputs of this rank's experts
+    Rows by_rank;                        // this rank's tokens, sorted by their destinations as if those were experts
+    Traffic *traffic;                    // (ep, chunks, ep) how many tokens go from each rank to each
+    float *received_x;                   // (received tokens, C)
+    Rows received_rows[EXCHANGE_CHUNKS]; // they follow `rows` in the experts' buffers
 } Layer;
 
 // Tokens with their routing, which is all that the experts need. As dispatch buffers, they are reused by the combine
@@ -853,7 +857,8 @@ typedef struct {
     float *dlatent, *dlatent_normed; // the gradients of a layer's q_latent and q_normed, or kv_latent and kv_normed
 
     // These serve expert parallelism.
-    int *destinations;                // (N, F) the ranks that each token goes to
+    int *destinations;                // (N, F) where each token is sent
+    int *own_ids;                     // (N, K) numbered among this rank's experts, or -1 for those of another
     TokenBuffers sent, received;      // received.x has only results, since the inputs go to a layer's received_x
     float *sent_dout, *received_dout; // (tokens, C)
 } ModelScratch;
@@ -1038,8 +1043,8 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
                      .dgate_parts = m->s.dgate_parts};
 }
 
-static Experts experts_of(const Model *m, const Layer *l) {
-    return (Experts){.rows = l->rows,
+static Experts experts_of(const Model *m, const Layer *l, const Rows *rows) {
+    return (Experts){.rows = *rows,
                      .up = l->w.expert_up,
                      .down = l->w.expert_down,
                      .C = m->c->dim,
@@ -1074,31 +1079,36 @@ static const float *mlp_backward(Model *m, Layer *l, size_t N) {
     return m->dnormed;
 }
 
-// out = add + the routed experts' outputs for N tokens, which under --ep are those that this rank received.
-static void routed_forward(Model *m, Layer *l, float *out, const float *add, TokenBuffers in, size_t N) {
-    sort_rows(&l->rows, in.ids, in.gates, N, m->c->top_k);
-    Experts experts = experts_of(m, l);
+// The routed experts take N tokens forward in two steps, and back in two. Under --ep, other work goes in between.
+static void routed_up(Model *m, Layer *l, Rows *rows, TokenBuffers in, size_t N) {
+    sort_rows(rows, in.ids, in.gates, N, m->c->top_k);
+    Experts experts = experts_of(m, l, rows);
     experts_up(&experts, in.x);
+    lap("experts");
+}
+
+// out = add + the experts' outputs
+static void routed_down(Model *m, Layer *l, const Rows *rows, float *out, const float *add, size_t N) {
+    Experts experts = experts_of(m, l, rows);
     experts_down(out ? m->s.y : NULL, NULL, &experts);
     lap("experts");
-    if (out) combine(out, add, m->s.y, l->rows.of_slot, N, m->c->top_k, m->c->dim);
+    if (out) combine(out, add, m->s.y, rows->of_slot, N, m->c->top_k, m->c->dim);
     lap("combine");
 }
 
-// dx = add + the routed experts' gradient of their input. It also writes dgates (N, K).
-static void routed_backward_input(Model *m, Layer *l, float *dx, const float *add, float *dgates, const float *dout,
-                                  size_t N) {
-    Experts experts = experts_of(m, l);
+// dx = add + the experts' gradient of their input. It also writes dgates (N, K).
+static void routed_backward_input(Model *m, Layer *l, const Rows *rows, float *dx, const float *add, float *dgates,
+                                  const float *dout, size_t N) {
+    Experts experts = experts_of(m, l, rows);
     experts_backward_input(m->s.y, dout, &experts);
     experts_backward_gates(dgates, &experts, N * m->c->top_k);
     lap("experts backward, input");
-    combine(dx, add, m->s.y, l->rows.of_slot, N, m->c->top_k, m->c->dim);
+    combine(dx, add, m->s.y, rows->of_slot, N, m->c->top_k, m->c->dim);
     lap("combine");
 }
 
-// This follows routed_backward_input. It is separate so that under --ep, dx can be on its way back meanwhile.
-static void routed_backward_weights(Model *m, Layer *l, const float *dout, const float *x) {
-    Experts experts = experts_of(m, l);
+static void routed_backward_weights(Model *m, Layer *l, const Rows *rows, const float *dout, const float *x) {
+    Experts experts = experts_of(m, l, rows);
     experts_backward_weights(dout, x, &experts);
     lap("experts backward, weights");
 }
@@ -1107,35 +1117,39 @@ static void routed_backward_weights(Model *m, Layer *l, const float *dout, const
 // Expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has the plan
 // of the all-to-all, with an example.
 //
-// To a token, the ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token is
-// sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
-// its rows. The token's own rank then combines those sums. To post a message is to start it without waiting.
+// To a token, the other ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token
+// is sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
+// its rows. The token's own rank then combines those sums.
+//
+// To post a message is to start it without waiting. The tokens travel in passes, and each message has work beside it:
+//   the link      dispatch 0        dispatch 1   combine 0   combine 1
+//   the experts   own tokens, up    pass 0       pass 1      own tokens, down
 
-// Lists the ranks that each token goes to, in destinations (N, F), and fills in our row of the matrix of counts.
-static void find_destinations(int *destinations, Traffic *ours, const int *ids, size_t N, size_t K,
-                              size_t experts_per_rank, size_t ep) {
-    size_t F = min_size(K, ep);
-    int tokens[ep], rows[ep];
+// Fills in destinations (N, F) and own_ids (N, K), and our row of the matrix of counts.
+static void find_destinations(int *destinations, int *own_ids, Traffic *ours, const int *ids, Sender s) {
+    size_t N = (size_t)s.N, K = (size_t)s.K, F = (size_t)s.fan_out, count = destination_count((size_t)s.ep);
+    int tokens[count], rows[count];
     memset(tokens, 0, sizeof tokens);
     memset(rows, 0, sizeof rows);
-#pragma omp parallel for reduction(+ : tokens[:ep], rows[:ep])
+#pragma omp parallel for reduction(+ : tokens[:count], rows[:count])
     for (size_t n = 0; n < N; n++) {
-        token_destinations(destinations + n * F, ids + n * K, (int)K, (int)F, (int)experts_per_rank);
+        token_destinations(destinations + n * F, ids + n * K, s, n);
         for (size_t i = n * F; i < (n + 1) * F && destinations[i] >= 0; i++) tokens[destinations[i]]++;
-        for (size_t slot = n * K; slot < (n + 1) * K; slot++)
-            if (ids[slot] >= 0) rows[(size_t)ids[slot] / experts_per_rank]++;
+        for (size_t slot = n * K; slot < (n + 1) * K; slot++) {
+            own_ids[slot] = id_on_rank(s, ids[slot], s.me);
+            if (ids[slot] >= 0) rows[destination_of(s, n, ids[slot])]++;
+        }
     }
-    for (size_t peer = 0; peer < ep; peer++) ours[peer] = (Traffic){.tokens = tokens[peer], .rows = rows[peer]};
+    for (size_t i = 0; i < count; i++) ours[i] = (Traffic){.tokens = tokens[i], .rows = rows[i]};
 }
 
 // Fills in l->by_rank and l->traffic. A recomputation makes no new choice, so it still has the others' counts.
-static Exchange plan_exchange(Model *m, Layer *l, size_t N, bool new_choice) {
+static Exchange plan_exchange(Model *m, Layer *l, Sender s, bool new_choice) {
     Group group = expert_group(m->plan->layout);
-    size_t K = m->c->top_k, F = m->capacity.fan_out;
-    Traffic *ours = l->traffic + group.me * group.size;
-    find_destinations(m->s.destinations, ours, l->routing.ids, N, K, l->rows.experts, group.size);
-    sort_rows(&l->by_rank, m->s.destinations, NULL, N, F);
-    if (new_choice) all_gather(l->traffic, group.size * sizeof *ours, group);
+    size_t count = destination_count(group.size);
+    find_destinations(m->s.destinations, m->s.own_ids, l->traffic + group.me * count, l->routing.ids, s);
+    sort_rows(&l->by_rank, m->s.destinations, NULL, (size_t)s.N, (size_t)s.fan_out);
+    if (new_choice) all_gather(l->traffic, count * sizeof(Traffic), group);
     return exchange_plan(group, l->traffic, m->capacity);
 }
 
@@ -1145,84 +1159,118 @@ static void gather_rows(float *out, float *x, const Rows *rows, size_t C) {
 }
 
 // Copies our tokens into the send buffers, in order of destination, with their ids renumbered for that rank.
-static void pack_tokens(Model *m, const Layer *l) {
+static void pack_tokens(Model *m, const Layer *l, Sender s) {
+    const Rows *sent = &l->by_rank;
     size_t K = m->c->top_k;
-    size_t experts_per_rank = l->rows.experts;
-    gather_rows(m->s.sent.x, l->mlp_in, &l->by_rank, m->c->dim);
-    gather_rows(m->s.sent.gates, l->routing.gates, &l->by_rank, K);
+    gather_rows(m->s.sent.x, l->mlp_in, sent, m->c->dim);
+    gather_rows(m->s.sent.gates, l->routing.gates, sent, K);
 #pragma omp parallel
-    for (size_t peer = 0; peer < l->by_rank.experts; peer++) {
+    for (size_t to = 0; to < sent->experts; to++) {
 #pragma omp for nowait
-        for (size_t i = (size_t)l->by_rank.offsets[peer] * K; i < (size_t)l->by_rank.offsets[peer + 1] * K; i++) {
-            size_t id = (size_t)l->routing.ids[(size_t)l->by_rank.token[i / K] * K + i % K];
-            m->s.sent.ids[i] = id / experts_per_rank == peer ? (int)(id % experts_per_rank) : -1;
-        }
+        for (size_t i = (size_t)sent->offsets[to] * K; i < (size_t)sent->offsets[to + 1] * K; i++)
+            m->s.sent.ids[i] = id_on_rank(s, l->routing.ids[(size_t)sent->token[i / K] * K + i % K], (int)to % s.ep);
     }
 }
 
-// Starts one pass of the dispatch, and returns the buffers in which the tokens will arrive.
-static TokenBuffers post_tokens(Model *m, Layer *l, const Exchange *e, size_t pass) {
-    TokenBuffers in = {.x = l->received_x, .gates = m->s.received.gates, .ids = m->s.received.ids};
-    post_all_to_all(DISPATCH, in.x, m->s.sent.x, m->c->dim, e, pass);
-    post_all_to_all(DISPATCH, in.gates, m->s.sent.gates, m->c->top_k, e, pass);
-    post_all_to_all(DISPATCH, in.ids, m->s.sent.ids, m->c->top_k, e, pass);
+// These two start one pass of a dispatch, and return the number that wait_for_pass takes.
+static size_t post_tokens(Model *m, Layer *l, const Exchange *e, size_t pass) {
+    post_all_to_all(DISPATCH, l->received_x, m->s.sent.x, m->c->dim, e, pass);
+    post_all_to_all(DISPATCH, m->s.received.gates, m->s.sent.gates, m->c->top_k, e, pass);
+    post_all_to_all(DISPATCH, m->s.received.ids, m->s.sent.ids, m->c->top_k, e, pass);
     lap("all-to-all");
-    return in;
+    return messages_posted();
 }
 
-static void wait_for_exchange(void) {
-    wait_for_messages();
+// Each pass of a ring has overwritten the x and h of the one before, so then the tokens are dispatched again too. Their
+// gates arrive where the last pass's dgates are leaving from.
+static size_t post_dout(Model *m, Layer *l, const Exchange *e, size_t pass) {
+    if (e->ring) wait_for_messages();
+    post_all_to_all(DISPATCH, m->s.received_dout, m->s.sent_dout, m->c->dim, e, pass);
     lap("all-to-all");
+    return e->ring ? post_tokens(m, l, e, pass) : messages_posted();
+}
+
+static void wait_for_pass(size_t messages) {
+    wait_for_first_messages(messages);
+    lap("all-to-all");
+}
+
+// Runs this rank's experts on the tokens of one pass. If there is an `output`, it goes into received.x.
+static void received_forward(Model *m, Layer *l, bool output, const Exchange *e, size_t pass) {
+    Arrival arrival = arrival_of(e, pass);
+    size_t first = arrival.tokens.first, C = m->c->dim, K = m->c->top_k;
+    Rows *rows = &l->received_rows[chunk_of_pass(pass)];
+    rows->first = arrival.rows.first;
+    TokenBuffers in = {
+        .x = l->received_x + first * C, .gates = m->s.received.gates + first * K, .ids = m->s.received.ids + first * K};
+    routed_up(m, l, rows, in, arrival.tokens.count);
+    routed_down(m, l, rows, output ? m->s.received.x + first * C : NULL, NULL, arrival.tokens.count);
+}
+
+// Takes the tokens of one pass backward. Their dx and dgates are on their way home during the weights' products.
+static void received_backward(Model *m, Layer *l, const Exchange *e, size_t pass) {
+    Slice tokens = arrival_of(e, pass).tokens;
+    size_t C = m->c->dim, K = m->c->top_k;
+    const Rows *rows = &l->received_rows[chunk_of_pass(pass)];
+    const float *dout = m->s.received_dout + tokens.first * C;
+    if (e->ring) received_forward(m, l, false, e, pass);
+    routed_backward_input(m, l, rows, m->s.received.x + tokens.first * C, NULL, m->s.received.gates + tokens.first * K,
+                          dout, tokens.count);
+    post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, C, e, pass);
+    post_all_to_all(COMBINE, m->s.received.gates, m->s.sent.gates, K, e, pass);
+    lap("all-to-all");
+    routed_backward_weights(m, l, rows, dout, l->received_x + tokens.first * C);
 }
 
 // out = middle + the shared experts + the routed experts of the whole group.
 static void ep_forward(Model *m, Layer *l, float *out, size_t N, bool new_choice) {
-    Exchange e = plan_exchange(m, l, N, new_choice);
-    if (!out && e.passes > 1) { // ep_backward recomputes a ring's routed experts itself
-        mlp_forward(m, l, NULL, N);
-        return;
-    }
-    const float *stream = NULL;
-    pack_tokens(m, l);
-    for (size_t pass = 0; pass < e.passes; pass++) {
-        TokenBuffers in = post_tokens(m, l, &e, pass);
-        if (pass == 0) stream = mlp_forward(m, l, out, N); // while the tokens travel
-        wait_for_exchange();
-        routed_forward(m, l, out ? m->s.received.x : NULL, NULL, in, exchange_received_tokens(&e, pass));
+    Sender s = sender_of(m->c, expert_group(m->plan->layout), N);
+    Exchange e = plan_exchange(m, l, s, new_choice);
+    size_t passes = !out && e.ring ? 0 : e.passes; // ep_backward recomputes a ring's passes itself
+    size_t posted[EXCHANGE_CHUNKS];
+    if (passes) pack_tokens(m, l, s);
+    for (size_t pass = 0; pass < min_size(e.ahead, passes); pass++) posted[pass] = post_tokens(m, l, &e, pass);
+
+    const float *stream = mlp_forward(m, l, out, N);
+    routed_up(m, l, &l->rows, (TokenBuffers){.x = l->mlp_in, .gates = l->routing.gates, .ids = m->s.own_ids}, N);
+    for (size_t pass = 0; pass < passes; pass++) {
+        if (pass >= e.ahead) posted[chunk_of_pass(pass)] = post_tokens(m, l, &e, pass);
+        wait_for_pass(posted[chunk_of_pass(pass)]);
+        received_forward(m, l, out != NULL, &e, pass);
         if (out) post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, m->c->dim, &e, pass); // into sent.x
-        wait_for_exchange();
+        lap("all-to-all");
     }
-    if (out) combine(out, stream, m->s.sent.x, l->by_rank.of_slot, N, m->capacity.fan_out, m->c->dim);
+    routed_down(m, l, &l->rows, out, stream, N);
+
+    wait_for_messages();
+    lap("all-to-all");
+    if (out) combine(out, out, m->s.sent.x, l->by_rank.of_slot, N, m->capacity.fan_out, m->c->dim);
     lap("combine");
 }
 
-// dout is dispatched to where its token went, and dx and dgates are combined. The gradients of an expert's weights stay
-// on its rank. Each pass of a ring overwrites the x and h of the one before, so then the tokens are dispatched again
-// too, and h is recomputed.
+// This mirrors ep_forward. dout is dispatched to where its token went, and dx and dgates are combined. The gradients of
+// an expert's weights stay on its rank.
 static void ep_backward(Model *m, Layer *l, size_t N) {
     size_t C = m->c->dim, K = m->c->top_k, F = m->capacity.fan_out;
     Exchange e = exchange_plan(expert_group(m->plan->layout), l->traffic, m->capacity);
-    bool ring = e.passes > 1;
-    const float *gradient = NULL;
+    size_t posted[EXCHANGE_CHUNKS];
     gather_rows(m->s.sent_dout, m->dstream, &l->by_rank, C);
-    if (ring) pack_tokens(m, l);
+    if (e.ring) pack_tokens(m, l, sender_of(m->c, e.group, N));
+    for (size_t pass = 0; pass < e.ahead; pass++) posted[pass] = post_dout(m, l, &e, pass);
+
+    const float *gradient = mlp_backward(m, l, N);
+    routed_backward_input(m, l, &l->rows, m->dnormed, gradient, m->s.dgates, m->dstream, N);
     for (size_t pass = 0; pass < e.passes; pass++) {
-        size_t received_tokens = exchange_received_tokens(&e, pass);
-        post_all_to_all(DISPATCH, m->s.received_dout, m->s.sent_dout, C, &e, pass);
-        TokenBuffers in = ring ? post_tokens(m, l, &e, pass) : (TokenBuffers){0};
-        lap("all-to-all");
-        if (pass == 0) gradient = mlp_backward(m, l, N); // while dout travels
-        wait_for_exchange();
-        if (ring) routed_forward(m, l, NULL, NULL, in, received_tokens);
-        routed_backward_input(m, l, m->s.received.x, NULL, m->s.received.gates, m->s.received_dout, received_tokens);
-        post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, C, &e, pass);
-        post_all_to_all(COMBINE, m->s.received.gates, m->s.sent.gates, K, &e, pass);
-        lap("all-to-all");
-        routed_backward_weights(m, l, m->s.received_dout, l->received_x); // while dx and dgates travel
-        wait_for_exchange();
+        if (pass >= e.ahead) posted[chunk_of_pass(pass)] = post_dout(m, l, &e, pass);
+        wait_for_pass(posted[chunk_of_pass(pass)]);
+        received_backward(m, l, &e, pass);
     }
-    combine(m->dnormed, gradient, m->s.sent.x, l->by_rank.of_slot, N, F, C);
-    combine(m->s.dgates, NULL, m->s.sent.gates, l->by_rank.of_slot, N, F, K);
+    routed_backward_weights(m, l, &l->rows, m->dstream, l->mlp_in);
+
+    wait_for_messages();
+    lap("all-to-all");
+    combine(m->dnormed, m->dnormed, m->s.sent.x, l->by_rank.of_slot, N, F, C);
+    combine(m->s.dgates, m->s.dgates, m->s.sent.gates, l->by_rank.of_slot, N, F, K);
     lap("combine");
 }
 
@@ -1315,7 +1363,8 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool c
     } else {
         const float *stream = mlp_forward(m, l, out, N);
         TokenBuffers in = {.x = l->mlp_in, .gates = l->routing.gates, .ids = l->routing.ids};
-        routed_forward(m, l, out, stream, in, N);
+        routed_up(m, l, &l->rows, in, N);
+        routed_down(m, l, &l->rows, out, stream, N);
     }
 }
 
@@ -1330,8 +1379,8 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
             ep_backward(m, l, N);
         } else {
             const float *gradient = mlp_backward(m, l, N);
-            routed_backward_input(m, l, m->dnormed, gradient, m->s.dgates, m->dstream, N);
-            routed_backward_weights(m, l, m->dstream, l->mlp_in);
+            routed_backward_input(m, l, &l->rows, m->dnormed, gradient, m->s.dgates, m->dstream, N);
+            routed_backward_weights(m, l, &l->rows, m->dstream, l->mlp_in);
         }
         double weight = batch.router_weight / (double)moe_layers(c); // the router's losses are means over layers
         router_backward(m->s.dlogits, m->s.dgates, l->routing, (float)(m->plan->aux_loss * weight),

@@ -7,7 +7,7 @@
 //   T   tokens in a sequence           Q    the width of q, heads * D              K   experts chosen for each token
 //   N   B * T tokens                   KV   the width of k, kv_heads * D           H   an expert's hidden width
 //   C   channels, the model's width    W    the width of q, k and v together       R   rows, N * K on a single rank
-//   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks a token goes to
+//   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks it is sent to
 //
 // Words, besides train_moe.c's gate, slot, row, rank and GEMM
 //   card    the GPU; the host is the CPU that launches kernels on it
@@ -49,7 +49,8 @@
 #include "moe/cuda/attention_choice.cuh" // attention_forward and attention_backward, by those kernels or cuDNN's
 #include "moe/cuda/kv_cache.cuh"         // attention_with_cache, for sampling
 #include "moe/cuda/sort.cuh"             // sort_by_key and order_by_key, a stable counting sort
-#include "moe/cuda/nccl.cuh"             // all_gather, reduce_scatter and post_all_to_all
+#include "moe/cuda/nccl.cuh"             // all_gather and reduce_scatter
+#include "moe/cuda/all_to_all.cuh"       // post_all_to_all, by NCCL or by the copy engines
 #include "moe/cuda/muon.cuh"             // the other optimiser, a variant
 #include "moe/cuda/arena.cuh"            // the allocator of all the model's memory
 // clang-format on
@@ -872,6 +873,7 @@ struct Rows {
     int *host_offsets;    // (E + 1) the host's copy of the bounds, under --gemm cublas
     size_t alignment = 1; // each expert's rows are padded to a multiple of this
     size_t capacity;      // how many rows each buffer of R rows can hold
+    size_t first = 0;     // the number of the first row; it is 0, except for tokens that other ranks have sent
 };
 
 struct Experts {
@@ -913,11 +915,11 @@ struct PutInRows {
 // has to know the offsets.
 static void sort_rows(Rows rows, int *scratch, const int *ids, const float *gates, size_t N, size_t K) {
     const size_t padded = rows.alignment > 1 ? padded_rows(rows.count, rows.experts, rows.alignment) : 0;
-    set_bytes(rows.token, -1, padded);
-    zero(rows.gate, padded);
+    set_bytes(rows.token + rows.first, -1, padded);
+    zero(rows.gate + rows.first, padded);
     const PutInRows put = {.rows = rows, .gates = gates, .K = (int)K};
     const Items slots = {.keys = ids, .count = (int)(N * K)};
-    sort_by_key(put, rows.offsets, scratch, slots, rows.experts, rows.alignment);
+    sort_by_key(put, rows.offsets, scratch, slots, rows.experts, rows.alignment, rows.first);
     if (!rows.host_offsets) return;
     copy(rows.host_offsets, rows.offsets, rows.experts + 1);
     host_wait(gpu.compute);
@@ -930,6 +932,7 @@ static void grouped_gemm(const Experts &e, Product product, Gemm g, Epilogue epi
     const Tiling tiling = e.kernels.tiling[product];
     g.groups = e.rows.offsets ? (int)e.rows.experts : 1;
     g.capacity = (int)e.rows.capacity;
+    g.first_row = (int)e.rows.first;
     if (tiling != CUBLAS_LOOP) g.offsets = e.rows.offsets;
     else g.offsets = e.rows.offsets ? e.rows.host_offsets : one_group;
     if (GATHER == GATHER_A) g.a_rows = e.rows.token;
@@ -1170,7 +1173,7 @@ struct Layer : Parameters {
     Routing routing;
     bf16 *router_parts; // the router's weights, split into three bf16 parts
     bool is_split;      // router_parts is up to date
-    Rows rows;          // of this rank's experts
+    Rows rows;          // of this rank's own tokens and experts
     bf16 *kv_cache;     // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
 
     // These serve variants.
@@ -1179,9 +1182,10 @@ struct Layer : Parameters {
     bf16 *kv_latent, *kv_normed; // (N, kv_rank)
 
     // These serve expert parallelism.
-    Rows by_rank;     // this rank's tokens, sorted by the ranks that they go to as if those were experts
-    Traffic *traffic; // (ep, ep) on the host: how many tokens go from each rank to each
-    bf16 *received_x; // (received tokens, C) the inputs of this rank's experts
+    Rows by_rank;     // this rank's tokens, sorted by their destinations as if those were experts
+    Traffic *traffic; // (ep, chunks, ep) on the host: how many tokens go from each rank to each
+    bf16 *received_x; // (received tokens, C)
+    int *received_offsets, *received_of_slot; // as in Rows, for each pass
 };
 
 // Tokens with their routing, which is all that the experts need. As dispatch buffers, they are reused by the combine
@@ -1223,8 +1227,9 @@ struct ModelScratch {
     bf16 *lora_t, *lora_u, *lora_down_u; // see Adapter; an MLP needs the u of both its matrices at once
 
     // These serve expert parallelism.
-    int *destinations;               // (N, F) the ranks that each token goes to
-    Traffic *traffic;                // (ep, ep) the card's copy of a layer's
+    int *destinations;               // (N, F) where each token is sent
+    int *own_ids;                    // (N, K) numbered among this rank's experts, or -1 for those of another
+    Traffic *traffic;                // (ep, chunks, ep) the card's copy of a layer's
     TokenBuffers sent, received;     // received.x has only results, since the inputs go to a layer's received_x
     bf16 *sent_dout, *received_dout; // (tokens, C)
 };
@@ -1253,6 +1258,7 @@ struct Model : Parameters {
     std::vector<FrozenBuffers> frozen; // [t->index] is that of tensor t
     std::vector<Layer> layers;
     Capacity capacity; // of the buffers of rows and of received tokens
+    Peers peers;       // under --exchange copy
     AttentionPlan attention;
     size_t head_chunk; // the tokens that the head takes at a time
 
@@ -1540,8 +1546,8 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
     return e;
 }
 
-static Experts experts_of(const Model *m, const Layer *l) {
-    Experts e = {.rows = l->rows,
+static Experts experts_of(const Model *m, const Layer *l, const Rows &rows) {
+    Experts e = {.rows = rows,
                  .up = l->w.expert_up,
                  .down = l->w.expert_down,
                  .C = (int)m->c->dim,
@@ -1555,6 +1561,7 @@ static Experts experts_of(const Model *m, const Layer *l) {
     e.scale = (float)m->c->residual_scale;
     e.up_lora = l->lora.expert_up;
     e.down_lora = l->lora.expert_down;
+    if (m->plan->kernels.exchange == EXCHANGE_NCCL) e.max_blocks = gpu.card.sms - gpu.comm_sms.tokens;
     if (m->plan->stands_for) e.max_blocks = 3; // so that a block has several tiles even in the small check at start
     return e;
 }
@@ -1592,29 +1599,33 @@ static LazySum sum_of_rows(const bf16 *y, const Rows &rows, size_t K) {
     return {.rows = y, .of_slot = rows.of_slot, .K = (int)K};
 }
 
-// Returns the routed experts' outputs for N tokens that make R rows. Under --ep, those are what this rank received.
-static LazySum routed_forward(Model *m, Layer *l, bool output, TokenBuffers in, size_t N, size_t R) {
-    l->rows.count = R;
-    sort_rows(l->rows, m->s.sort, in.ids, in.gates, N, m->c->top_k);
+// The routed experts take N tokens forward in two steps, and back in two. Under --ep, other work goes in between.
+static void routed_up(Model *m, Layer *l, const Rows &rows, TokenBuffers in, size_t N) {
+    sort_rows(rows, m->s.sort, in.ids, in.gates, N, m->c->top_k);
     lap("sort");
-    experts_up(experts_of(m, l), in.x);
-    if (output) experts_down(m->s.y, experts_of(m, l));
+    experts_up(experts_of(m, l, rows), in.x);
     lap("experts");
-    return sum_of_rows(m->s.y, l->rows, m->c->top_k);
 }
 
-// Returns the routed experts' gradient of their input. It also writes dgates (N, K).
-static LazySum routed_backward_input(Model *m, Layer *l, float *dgates, const bf16 *dout, size_t N) {
-    experts_backward_input(m->s.y, dout, experts_of(m, l));
-    experts_backward_gates(dgates, experts_of(m, l), N * m->c->top_k);
+// Returns the experts' outputs.
+static LazySum routed_down(Model *m, Layer *l, const Rows &rows, bool output) {
+    if (output) experts_down(m->s.y, experts_of(m, l, rows));
+    lap("experts");
+    return sum_of_rows(m->s.y, rows, m->c->top_k);
+}
+
+// Returns the experts' gradient of their input. It also writes dgates (N, K).
+static LazySum routed_backward_input(Model *m, Layer *l, const Rows &rows, float *dgates, const bf16 *dout, size_t N) {
+    experts_backward_input(m->s.y, dout, experts_of(m, l, rows));
+    experts_backward_gates(dgates, experts_of(m, l, rows), N * m->c->top_k);
     lap("experts backward, input");
-    return sum_of_rows(m->s.y, l->rows, m->c->top_k);
+    return sum_of_rows(m->s.y, rows, m->c->top_k);
 }
 
-// This follows routed_backward_input. It is separate so that under --ep, dx can be on its way back meanwhile. The
-// `last` GEMMs of a step have the finished gradient in their registers, so they also sum its squares for the norm,
+// The `last` GEMMs of a step have the finished gradient in their registers, so they also sum its squares for the norm,
 // unless it has yet to be summed over replicas or the GEMM is cuBLAS's.
-static void routed_backward_weights(Model *m, Layer *l, bool add, bool last, const bf16 *dout, const bf16 *x) {
+static void routed_backward_weights(Model *m, Layer *l, const Rows &rows, bool add, bool last, const bf16 *dout,
+                                    const bf16 *x) {
     const BucketBuffers &bucket = m->buckets[expert_bucket(l - m->layers.data())];
     Gradient dup = {.at = l->dw.expert_up, .add = add};
     Gradient ddown = {.at = l->dw.expert_down, .add = add};
@@ -1622,7 +1633,7 @@ static void routed_backward_weights(Model *m, Layer *l, bool add, bool last, con
         dup.squares = bucket.squares;
         ddown.squares = bucket.squares + l->rows.experts * count_patches(2 * m->c->expert_dim, m->c->dim);
     }
-    experts_backward_weights(dup, ddown, dout, x, experts_of(m, l));
+    experts_backward_weights(dup, ddown, dout, x, experts_of(m, l, rows));
     lap("experts backward, weights");
 }
 
@@ -1630,43 +1641,52 @@ static void routed_backward_weights(Model *m, Layer *l, bool add, bool last, con
 // Expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has the plan
 // of the all-to-all, with an example.
 //
-// To a token, the ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token is
-// sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
+// To a token, the other ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token
+// is sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
 // its rows. The token's own rank then combines those sums.
 //
-// Kernels run on the compute stream and NCCL on the comm stream, so the two overlap. To post a message is to queue it
-// on the comm stream. comm_wait_for_compute and wait_for_comm each make one stream wait for the other. While a
-// LeaveSmsToNccl is in scope, the GEMMs leave some SMs free for NCCL's own kernels.
+// To post a message is to queue it on the comm stream. The tokens travel in passes, and each has work beside it:
+//   comm stream      dispatch 0        dispatch 1   combine 0   combine 1
+//   compute stream   own tokens, up    pass 0       pass 1      own tokens, down
+// comm_wait_for_compute and wait_for_comm each make one stream wait for the other.
 
-// Lists the ranks that each token goes to, in destinations (N, F).
-static __global__ void destinations_kernel(int *destinations, Router r, int F, int experts_per_rank) {
-    if (size_t n = grid_thread(); n < r.N)
-        token_destinations(destinations + n * F, r.ids + n * r.K, r.K, F, experts_per_rank);
-}
-
-// Fills in our row of the matrix of counts. Each peer gets a block of one warp.
-static __global__ void traffic_kernel(Traffic *ours, const int *offsets, Router r, int experts_per_rank) {
-    const int peer = blockIdx.x;
-    int rows = 0;
-    for (size_t i = lane(); i < r.N / r.T * experts_per_rank; i += WARP)
-        rows += r.counts[i / experts_per_rank * r.E + peer * experts_per_rank + i % experts_per_rank];
-    ours[peer] = {.tokens = offsets[peer + 1] - offsets[peer], .rows = lanes_sum(rows)};
+// Fills in destinations (N, F) and own_ids (N, K), and adds to our row of the matrix of counts. A thread takes a token,
+// and its block counts in shared memory first.
+static __global__ void destinations_kernel(int *destinations, int *own_ids, Traffic *ours, const int *ids, Sender s) {
+    __shared__ int tokens[EXCHANGE_CHUNKS * MAX_GPU_EP], rows[EXCHANGE_CHUNKS * MAX_GPU_EP];
+    const int count = EXCHANGE_CHUNKS * s.ep;
+    for (int i = threadIdx.x; i < count; i += BLOCK) tokens[i] = rows[i] = 0;
+    __syncthreads();
+    if (const size_t n = grid_thread(); n < s.N) {
+        int *of_token = destinations + n * s.fan_out;
+        token_destinations(of_token, ids + n * s.K, s, n);
+        for (int i = 0; i < s.fan_out && of_token[i] >= 0; i++) atomicAdd(&tokens[of_token[i]], 1);
+        for (size_t slot = n * s.K; slot < (n + 1) * s.K; slot++) {
+            own_ids[slot] = id_on_rank(s, ids[slot], s.me);
+            if (ids[slot] >= 0) atomicAdd(&rows[destination_of(s, n, ids[slot])], 1);
+        }
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += BLOCK) {
+        atomicAdd(&ours[i].tokens, tokens[i]);
+        atomicAdd(&ours[i].rows, rows[i]);
+    }
 }
 
 // Fills in l->by_rank. After a new choice of experts, it also starts to all-gather the counts and copy them to
 // l->traffic. A recomputation makes no new choice, so the host has those counts still.
-static void plan_exchange(Model *m, Layer *l, Router r, bool new_choice) {
-    Group group = expert_group(m->plan->layout);
-    size_t F = m->capacity.fan_out;
-    size_t experts_per_rank = l->rows.experts;
-    launch(destinations_kernel, ceil_div(r.N, BLOCK), BLOCK, m->s.destinations, r, F, experts_per_rank);
-    sort_rows(l->by_rank, m->s.sort, m->s.destinations, nullptr, r.N, F);
-    if (!new_choice) return;
-    launch(traffic_kernel, group.size, WARP, m->s.traffic + group.me * group.size, l->by_rank.offsets, r,
-           experts_per_rank);
-    comm_wait_for_compute();
-    all_gather(m->s.traffic, group.size * sizeof(Traffic), group);
-    copy(l->traffic, m->s.traffic, group.size * group.size, gpu.comm);
+static void plan_exchange(Model *m, Layer *l, Sender s, bool new_choice) {
+    const Group group = expert_group(m->plan->layout);
+    const size_t count = destination_count(group.size);
+    Traffic *ours = m->s.traffic + group.me * count;
+    zero(ours, count);
+    launch(destinations_kernel, ceil_div(s.N, BLOCK), BLOCK, m->s.destinations, m->s.own_ids, ours, l->routing.ids, s);
+    if (new_choice) {
+        comm_wait_for_compute();
+        all_gather(m->s.traffic, count * sizeof(Traffic), group);
+        copy(l->traffic, m->s.traffic, group.size * count, gpu.comm);
+    }
+    sort_rows(l->by_rank, m->s.sort, m->s.destinations, nullptr, s.N, s.fan_out);
 }
 
 static Exchange exchange_of(const Model *m, const Layer *l) {
@@ -1679,138 +1699,175 @@ static void gather_rows(Model *m, bf16 *out, const bf16 *x, const Rows &sent, si
 }
 
 // One thread takes each of a token's K choices for each of its destinations.
-static __global__ void pack_choices_kernel(TokenBuffers out, const int *of_slot, const int *destinations, Router r,
-                                           int F, int experts_per_rank) {
-    const size_t slot = grid_thread() / r.K;
-    const size_t k = grid_thread() % r.K;
-    const size_t choice = slot / F * r.K + k;
-    if (slot >= r.N * F || of_slot[slot] < 0) return;
-    const size_t at = (size_t)of_slot[slot] * r.K + k;
-    out.ids[at] = r.ids[choice] / experts_per_rank == destinations[slot] ? r.ids[choice] % experts_per_rank : -1;
-    out.gates[at] = r.gates[choice];
+static __global__ void pack_choices_kernel(TokenBuffers out, const int *of_slot, const int *destinations,
+                                           const int *ids, const float *gates, Sender s) {
+    const size_t slot = grid_thread() / s.K;
+    const size_t k = grid_thread() % s.K;
+    const size_t choice = slot / s.fan_out * s.K + k;
+    if (slot / s.fan_out >= s.N || of_slot[slot] < 0) return;
+    const size_t at = (size_t)of_slot[slot] * s.K + k;
+    out.ids[at] = id_on_rank(s, ids[choice], destinations[slot] % s.ep);
+    out.gates[at] = gates[choice];
 }
 
 // Copies our tokens into the send buffers, in order of destination, with their ids renumbered for that rank. It uses
 // the destinations that plan_exchange left.
-static void pack_tokens(Model *m, const Layer *l, Router r) {
-    size_t F = m->capacity.fan_out;
-    gather_rows(m, m->s.sent.x, l->mlp_in, l->by_rank, r.N);
-    launch(pack_choices_kernel, ceil_div(r.N * F * r.K, BLOCK), BLOCK, m->s.sent, l->by_rank.of_slot, m->s.destinations,
-           r, F, l->rows.experts);
+static void pack_tokens(Model *m, const Layer *l, Sender s) {
+    gather_rows(m, m->s.sent.x, l->mlp_in, l->by_rank, s.N);
+    launch(pack_choices_kernel, ceil_div((size_t)s.N * s.fan_out * s.K, BLOCK), BLOCK, m->s.sent, l->by_rank.of_slot,
+           m->s.destinations, l->routing.ids, l->routing.gates, s);
 }
 
-static TokenBuffers received_of(const Model *m, const Layer *l) {
-    return {.x = l->received_x, .gates = m->s.received.gates, .ids = m->s.received.ids};
-}
-
-// Only the shared experts can overlap with a dispatch, and only with the first pass of a ring.
-static Overlap dispatch_overlap(const Model *m, size_t pass) {
-    return m->c->shared_experts && pass == 0 ? HIDDEN : EXPOSED;
-}
-
-// Starts one pass of the dispatch.
+// These two start one pass of a dispatch, which wait_for_pass awaits.
 static void post_tokens(Model *m, Layer *l, const Exchange &e, size_t pass) {
-    const Overlap overlap = dispatch_overlap(m, pass);
-    TokenBuffers in = received_of(m, l);
-    post_all_to_all(DISPATCH, in.x, m->s.sent.x, m->c->dim, e, pass, overlap);
-    post_all_to_all(DISPATCH, in.gates, m->s.sent.gates, m->c->top_k, e, pass, overlap);
-    post_all_to_all(DISPATCH, in.ids, m->s.sent.ids, m->c->top_k, e, pass, overlap);
+    const ModelScratch &s = m->s;
+    const Payload x = payload(l->received_x, s.sent.x, m->c->dim);
+    const Payload gates = payload(s.received.gates, s.sent.gates, m->c->top_k);
+    const Payload ids = payload(s.received.ids, s.sent.ids, m->c->top_k);
+    post_all_to_all(m->peers, DISPATCH, {x, gates, ids}, e, pass);
+    CUDA(cudaEventRecord(gpu.arrived[chunk_of_pass(pass)], gpu.comm));
 }
 
-// Runs this rank's experts on the tokens that it received in one pass.
-static LazySum received_forward(Model *m, Layer *l, bool output, const Exchange &e, size_t pass) {
-    return routed_forward(m, l, output, received_of(m, l), exchange_received_tokens(&e, pass), exchange_rows(&e, pass));
+// Each pass of a ring has overwritten the x and h of the one before, so then the tokens are dispatched again too.
+static void post_dout(Model *m, Layer *l, const Exchange &e, size_t pass) {
+    comm_wait_for_compute();
+    if (e.ring) post_tokens(m, l, e, pass);
+    post_all_to_all(m->peers, DISPATCH, {payload(m->s.received_dout, m->s.sent_dout, m->c->dim)}, e, pass);
+    CUDA(cudaEventRecord(gpu.arrived[chunk_of_pass(pass)], gpu.comm));
 }
 
-// Returns the shared experts + the routed experts of the whole group. NCCL takes the sizes of its messages from the
-// host, so the host waits here for the counts, once a layer, while the card runs the shared experts.
-static LazySum ep_forward(Model *m, Layer *l, Router r, bool output) {
-    const size_t C = m->c->dim;
-    plan_exchange(m, l, r, output);
-    pack_tokens(m, l, r);
+static void wait_for_pass(size_t pass) {
+    start_waiting();
+    CUDA(cudaStreamWaitEvent(gpu.compute, gpu.arrived[chunk_of_pass(pass)]));
+    stop_waiting("all-to-all");
+}
+
+// A pass's rows share the buffers of the rank's own, and follow those and their padding.
+static Rows received_rows(const Model *m, const Layer *l, Arrival arrival) {
+    Rows rows = l->rows;
+    rows.count = arrival.rows.count;
+    rows.first = padded_rows(arrival.rows.first, arrival.runs_before * rows.experts, rows.alignment);
+    rows.offsets = l->received_offsets + (arrival.runs_before - 1) * offsets_size(rows.experts);
+    rows.of_slot = l->received_of_slot + arrival.tokens.first * m->c->top_k;
+    if (rows.host_offsets) rows.host_offsets += arrival.runs_before * (rows.experts + 1);
+    return rows;
+}
+
+// Runs this rank's experts on the tokens of one pass. If there is an `output`, it starts on its way home.
+static void received_forward(Model *m, Layer *l, bool output, const Exchange &e, size_t pass) {
+    const ModelScratch &s = m->s;
+    const Arrival arrival = arrival_of(&e, pass);
+    const Rows rows = received_rows(m, l, arrival);
+    const auto [first, count] = arrival.tokens;
+    const size_t C = m->c->dim, K = m->c->top_k;
+    const TokenBuffers in = {
+        .x = l->received_x + first * C, .gates = s.received.gates + first * K, .ids = s.received.ids + first * K};
+    routed_up(m, l, rows, in, count);
+    if (!output) return;
+    combine(s.received.x + first * C, routed_down(m, l, rows, output), count, C);
+    lap("packing");
+    comm_wait_for_compute();
+    post_all_to_all(m->peers, COMBINE, {payload(s.received.x, s.sent.x, C)}, e, pass);
+}
+
+// Takes the tokens of one pass backward. Their dx and dgates are on their way home during the weights' products.
+static void received_backward(Model *m, Layer *l, const Exchange &e, size_t pass) {
+    const ModelScratch &s = m->s;
+    const Arrival arrival = arrival_of(&e, pass);
+    const Rows rows = received_rows(m, l, arrival);
+    const auto [first, count] = arrival.tokens;
+    const size_t C = m->c->dim, K = m->c->top_k;
+    const bf16 *dout = s.received_dout + first * C;
+    if (e.ring) received_forward(m, l, false, e, pass);
+    const LazySum dx = routed_backward_input(m, l, rows, s.received.gates + first * K, dout, count);
+    combine(s.received.x + first * C, dx, count, C);
+    lap("packing");
+    comm_wait_for_compute();
+    post_all_to_all(m->peers, COMBINE, {payload(s.received.x, s.sent.x, C), payload(s.received.gates, s.sent.gates, K)},
+                    e, pass);
+    routed_backward_weights(m, l, rows, m->accumulating || pass > 0, false, dout, l->received_x + first * C);
+}
+
+// Returns the shared experts + the routed experts of the whole group. The sizes of the messages come from the host, so
+// the host waits here for the counts, once a layer, while the card packs the tokens and runs the shared experts.
+static LazySum ep_forward(Model *m, Layer *l, size_t N, bool output) {
+    const Sender s = sender_of(m->c, expert_group(m->plan->layout), N);
+    plan_exchange(m, l, s, output);
+    pack_tokens(m, l, s);
     lap("packing");
     CUDA(cudaEventRecord(gpu.packed, gpu.compute));
-    LazySum out = sum_of_rows(m->s.sent.x, l->by_rank, m->capacity.fan_out);
-    if (m->c->shared_experts) {
-        LeaveSmsToNccl leave(true); // while the counts and the tokens travel
-        out.b = mlp_forward(m, l, output, r.N);
-    }
+    const bf16 *shared = mlp_forward(m, l, output, N);
     if (output) {
         start_waiting();
         host_wait(gpu.comm);
+        stop_waiting("all-to-all");
     }
-    CUDA(cudaStreamWaitEvent(gpu.comm, gpu.packed));
-
     const Exchange e = exchange_of(m, l);
-    if (!output && e.passes > 1) return out; // ep_backward recomputes a ring's routed experts itself
-    for (size_t pass = 0; pass < e.passes; pass++) {
-        nccl_group([&] { post_tokens(m, l, e, pass); });
-        wait_for_comm("all-to-all");
-        LazySum results = received_forward(m, l, output, e, pass);
-        if (!output) break;
-        combine(m->s.received.x, results, exchange_received_tokens(&e, pass), C);
-        lap("packing");
-        comm_wait_for_compute();
-        nccl_group([&] { post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, C, e, pass, EXPOSED); });
+    const size_t passes = !output && e.ring ? 0 : e.passes; // ep_backward recomputes a ring's passes itself
+    CUDA(cudaStreamWaitEvent(gpu.comm, gpu.packed));
+    for (size_t pass = 0; pass < min_size(e.ahead, passes); pass++) post_tokens(m, l, e, pass);
+
+    l->rows.count = own_row_count(&e);
+    routed_up(m, l, l->rows, {.x = l->mlp_in, .gates = l->routing.gates, .ids = m->s.own_ids}, N);
+    for (size_t pass = 0; pass < passes; pass++) {
+        if (pass >= e.ahead) post_tokens(m, l, e, pass);
+        wait_for_pass(pass);
+        received_forward(m, l, output, e, pass);
     }
-    if (output) wait_for_comm("all-to-all");
+    if (!output) return {};
+    LazySum own = routed_down(m, l, l->rows, output);
+    own.b = shared;
+    combine(m->s.branch, own, N, m->c->dim);
+    lap("packing");
+
+    wait_for_comm("all-to-all");
+    LazySum out = sum_of_rows(m->s.sent.x, l->by_rank, s.fan_out);
+    out.b = m->s.branch;
     return out;
 }
 
-// Adds up the dgates that came back from a token's F destinations.
+// Adds the dgates that came back from a token's F destinations.
 static __global__ void combine_dgates_kernel(float *dgates, const float *results, const int *of_slot, size_t N, int K,
                                              int F) {
     const size_t n = grid_thread() / K;
     const size_t k = grid_thread() % K;
     if (n >= N) return;
-    float sum = 0;
+    float sum = dgates[n * K + k];
     for (size_t slot = n * F; slot < (n + 1) * F; slot++)
         if (of_slot[slot] >= 0) sum += results[(size_t)of_slot[slot] * K + k];
     dgates[n * K + k] = sum;
 }
 
-// Returns the gradient of mlp_in from the shared and the routed experts. dout is dispatched to where its token went,
-// and dx and dgates are combined. Each pass of a ring overwrites the x and h of the one before, so then the tokens are
-// dispatched again too, and h is recomputed.
-static LazySum ep_backward(Model *m, Layer *l, Router r, bool last) {
-    const size_t C = m->c->dim, K = m->c->top_k, F = m->capacity.fan_out;
+// This mirrors ep_forward, and returns the gradient of mlp_in from the shared and the routed experts. dout is
+// dispatched to where its token went, and dx and dgates are combined.
+static LazySum ep_backward(Model *m, Layer *l, size_t N, bool last) {
     const Exchange e = exchange_of(m, l);
-    LazySum gradient = sum_of_rows(m->s.sent.x, l->by_rank, F);
-    gather_rows(m, m->s.sent_dout, m->dstream, l->by_rank, r.N);
-    const bool ring = e.passes > 1;
-    if (ring) {
-        plan_exchange(m, l, r, false);
-        pack_tokens(m, l, r);
+    const Sender s = sender_of(m->c, e.group, N);
+    gather_rows(m, m->s.sent_dout, m->dstream, l->by_rank, N);
+    if (e.ring) {
+        plan_exchange(m, l, s, false);
+        pack_tokens(m, l, s);
     }
     lap("packing");
+    for (size_t pass = 0; pass < e.ahead; pass++) post_dout(m, l, e, pass);
+
+    const bf16 *shared = mlp_backward(m, l, N);
+    LazySum own = routed_backward_input(m, l, l->rows, m->s.dgates, m->dstream, N);
+    own.a = shared;
+    combine(m->dnormed, own, N, m->c->dim);
+    lap("packing");
     for (size_t pass = 0; pass < e.passes; pass++) {
-        const size_t received_tokens = exchange_received_tokens(&e, pass);
-        comm_wait_for_compute();
-        nccl_group([&] {
-            post_all_to_all(DISPATCH, m->s.received_dout, m->s.sent_dout, C, e, pass, dispatch_overlap(m, pass));
-            if (ring) post_tokens(m, l, e, pass);
-        });
-        if (pass == 0) {
-            LeaveSmsToNccl leave(true); // while dout travels
-            gradient.a = mlp_backward(m, l, r.N);
-        }
-        wait_for_comm("all-to-all");
-        if (ring) received_forward(m, l, false, e, pass);
-        LazySum results = routed_backward_input(m, l, m->s.received.gates, m->s.received_dout, received_tokens);
-        combine(m->s.received.x, results, received_tokens, C);
-        lap("packing");
-        comm_wait_for_compute();
-        nccl_group([&] {
-            post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, C, e, pass, HIDDEN);
-            post_all_to_all(COMBINE, m->s.received.gates, m->s.sent.gates, K, e, pass, HIDDEN);
-        });
-        LeaveSmsToNccl leave(true); // while dx and dgates travel
-        routed_backward_weights(m, l, m->accumulating || pass > 0, last && pass + 1 == e.passes, m->s.received_dout,
-                                l->received_x);
-        wait_for_comm("all-to-all");
+        if (pass >= e.ahead) post_dout(m, l, e, pass);
+        wait_for_pass(pass);
+        received_backward(m, l, e, pass);
     }
-    launch(combine_dgates_kernel, ceil_div(r.N * K, BLOCK), BLOCK, m->s.dgates, m->s.sent.gates, l->by_rank.of_slot,
-           r.N, K, F);
+    routed_backward_weights(m, l, l->rows, true, last, m->dstream, l->mlp_in);
+
+    wait_for_comm("all-to-all");
+    launch(combine_dgates_kernel, ceil_div(N * s.K, BLOCK), BLOCK, m->s.dgates, m->s.sent.gates, l->by_rank.of_slot, N,
+           s.K, s.fan_out);
+    LazySum gradient = sum_of_rows(m->s.sent.x, l->by_rank, s.fan_out);
+    gradient.a = m->dnormed;
     return gradient;
 }
 
@@ -1889,10 +1946,11 @@ static LazySum mlp_half_forward(Model *m, Layer *l, LazySum in, Batch batch, boo
     lap("router");
     LazySum out;
     if (m->plan->layout.ep > 1) {
-        out = ep_forward(m, l, r, output);
+        out = ep_forward(m, l, N, output);
     } else {
-        out = routed_forward(m, l, output, {.x = l->mlp_in, .gates = r.gates, .ids = r.ids}, N,
-                             m->work.tokens * c->top_k);
+        l->rows.count = m->work.tokens * c->top_k;
+        routed_up(m, l, l->rows, {.x = l->mlp_in, .gates = r.gates, .ids = r.ids}, N);
+        out = routed_down(m, l, l->rows, output);
         out.b = mlp_forward(m, l, output, N);
     }
     out.a = l->middle;
@@ -1910,10 +1968,10 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
     } else {
         const Router r = router_of(l->routing, batch.B, batch.T, c);
         if (m->plan->layout.ep > 1) {
-            gradient = ep_backward(m, l, r, batch.last);
+            gradient = ep_backward(m, l, N, batch.last);
         } else {
-            gradient = routed_backward_input(m, l, m->s.dgates, m->dstream, N);
-            routed_backward_weights(m, l, m->accumulating, batch.last, m->dstream, l->mlp_in);
+            gradient = routed_backward_input(m, l, l->rows, m->s.dgates, m->dstream, N);
+            routed_backward_weights(m, l, l->rows, m->accumulating, batch.last, m->dstream, l->mlp_in);
             gradient.a = mlp_backward(m, l, N);
         }
         double weight = batch.router_weight / (double)moe_layers(c); // the router's losses are means over layers
@@ -2246,6 +2304,7 @@ extern "C" const Cuda *cuda_model(void) {
         .close = close_all,
         .time_experts = time_experts,
         .time_attention = time_attention,
+        .try_exchange = try_exchange,
         .cudnn = HAS_CUDNN,
         .backend = backend,
     };

@@ -9,11 +9,16 @@
 //       1 / PART of the tokens and of the experts.
 //   bench_experts attention B T HEADS KV_HEADS HEAD_DIM REPEATS
 //       Times attention's forward and backward pass, by each route.
+//   bench_experts exchange BYTES
+//       Starts two processes on one card, which send each other a message of this size as --exchange copy does. It
+//       checks the bytes, but the time is not that of a link between cards.
 //   bench_experts ceilings SIZE REPEATS
 //       Times the best that the card can do: a square GEMM by cuBLAS, and a copy.
 #include "train_moe.cu" // NOLINT(bugprone-suspicious-include)
 
 #include <algorithm>
+#include <sys/socket.h>
+#include <unistd.h>
 
 constexpr double NO_DEADLINE = INFINITY;
 
@@ -107,6 +112,36 @@ static void bench_ceilings(size_t size, size_t repeats) {
            (double)(8 * matrix * sizeof(bf16)) / ms[1] / 1e6);
 }
 
+// Forks, and returns the rank. The two talk over a socket, and each dies if the other does.
+static size_t become_two_ranks(Host *host) {
+    static size_t rank, sent;
+    static int sockets[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, sockets)) die("cannot make a socket: %s", strerror(errno));
+    const pid_t child = fork();
+    if (child < 0) die("cannot start a second process: %s", strerror(errno));
+    rank = child == 0;
+    close(sockets[1 - rank]);
+    host->sent = &sent;
+    host->all_gather = [](void *pieces, size_t bytes) {
+        if (write(sockets[rank], (char *)pieces + rank * bytes, bytes) != (ssize_t)bytes ||
+            recv(sockets[rank], (char *)pieces + (1 - rank) * bytes, bytes, MSG_WAITALL) != (ssize_t)bytes)
+            die("the other process is gone");
+    };
+    host->on_any_rank = [](bool condition) {
+        bool both[2] = {condition, condition};
+        gpu.host.all_gather(both, sizeof(bool));
+        return both[0] || both[1];
+    };
+    return rank;
+}
+
+static void bench_exchange(size_t rank, size_t bytes) {
+    const ExchangeTrial trial = try_exchange(EXCHANGE_COPY, {.ranks = 2, .rank = rank, .ep = 2}, bytes);
+    if (*trial.unavailable.s) die("%s", trial.unavailable.s);
+    if (gpu.host.on_any_rank(!trial.right)) die("the exchange delivered wrong bytes");
+    if (rank == 0) printf("{\"bytes\": %zu, \"ms\": %.4f}\n", bytes, trial.ms);
+}
+
 int main(int argc, char **argv) {
     std::vector<size_t> n;
     for (int i = 2; i < argc; i++) n.push_back(strtoull(argv[i], nullptr, 10));
@@ -114,11 +149,12 @@ int main(int argc, char **argv) {
         return n.size() == numbers && equal(argv[1], mode) && !std::count(n.begin(), n.end(), 0);
     };
     const bool wgmma = asked("wgmma", 6) || asked("once", 6);
-    if (!wgmma && !asked("mma", 6) && !asked("attention", 6) && !asked("ceilings", 2))
+    if (!wgmma && !asked("mma", 6) && !asked("attention", 6) && !asked("ceilings", 2) && !asked("exchange", 1))
         die("usage: bench_experts mma|wgmma|once TOKENS DIM EXPERT_DIM EXPERTS TOP_K REPEATS, or attention B T HEADS "
-            "KV_HEADS HEAD_DIM REPEATS, or ceilings SIZE REPEATS");
+            "KV_HEADS HEAD_DIM REPEATS, or exchange BYTES, or ceilings SIZE REPEATS");
     Host host = {};
     host.time_limit = asked("once", 6) ? 3600 : 10;
+    const size_t rank = asked("exchange", 1) ? become_two_ranks(&host) : 0;
     if (*card_find(0).problem || *card_open(host).problem) die("%s", gpu.card.problem);
     if (wgmma && !gpu.card.wgmma) die("wgmma needs a Hopper card, and a build for it");
 
@@ -128,5 +164,6 @@ int main(int argc, char **argv) {
     if (asked("once", 6)) run_once(n[0] / n[5], n[1], n[2], n[3] / n[5], n[4]);
     if (asked("attention", 6)) bench_attention(n[0], n[1], n[2], n[3], n[4], n[5]);
     if (asked("ceilings", 2)) bench_ceilings(n[0], n[1]);
+    if (asked("exchange", 1)) bench_exchange(rank, n[0]);
     card_close();
 }

@@ -56,9 +56,10 @@ int main(int argc, char **argv) {
     while (read_choices(in.ids, N, E, K)) {
         memset(profile.laps, 0, sizeof profile.laps);
         profile_run(true);
-        routed_forward(&m, &l, out, NULL, in, N);
-        routed_backward_input(&m, &l, out, NULL, m.s.dgates, dout, N);
-        routed_backward_weights(&m, &l, dout, in.x);
+        routed_up(&m, &l, &l.rows, in, N);
+        routed_down(&m, &l, &l.rows, out, NULL, N);
+        routed_backward_input(&m, &l, &l.rows, out, NULL, m.s.dgates, dout, N);
+        routed_backward_weights(&m, &l, &l.rows, dout, in.x);
         for (const Lap *op = profile.laps; op->name; op++)
             printf("%s\"%s\": %.4f", op == profile.laps ? "{" : ", ", op->name, 1e3 * op->seconds);
         puts("}");

@@ -28,6 +28,7 @@ PARTS: dict[str, tuple[str, Part]] = {
     "attention": ("Attention", Report.attention),
     "experts": ("The experts' products", Report.expert_products),
     "tests": ("Tests", Report.tests),
+    "exchange": ("The copy transport", Report.copy_transport),
     "peer": ("Eager transformers", lambda report: report.peer_steps("eager")),
     "pytorch": ("PyTorch's kernels", Report.pytorch_kernels),
     "gpus": ("Several GPUs", Report.several_gpus),

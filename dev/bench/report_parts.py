@@ -235,16 +235,21 @@ class Report:
             yield "Left out, since there is one GPU.\n"
             return
 
-        def cells(ep: int, sms: int | None) -> list[str]:
-            cap = ["--comm-sms", sms] if sms else []
-            run = self.train("fine", *self.batch(ranks), "--gpus", ranks, "--ep", ep, *cap, expected=22)
-            return [*self.speed("fine", run, ranks), f"{run.step['comm_ms']:.1f}"]
+        def cells(ep: int, exchange: str) -> list[str]:
+            flags = ["--gpus", ranks, "--ep", ep, "--exchange", exchange]
+            run = self.train("fine", *self.batch(ranks), *flags, expected=22)
+            return [run.settings["exchange"], *self.speed("fine", run, ranks), f"{run.step['comm_ms']:.1f}"]
 
-        yield f"This is fine on {ranks} GPUs, each with the usual batch. A given `--comm-sms` caps all of NCCL."
-        yield "Without it, exchanges that no computation hides may take more SMs.\n"
-        runs = [(ranks, None), (1, None), (ranks, self.sizes.comm_sms)]
-        rows = (self.runner.row([ep, sms or "not given"], cells, ep, sms) for ep, sms in runs)
-        yield from table(["`--ep`", "`--comm-sms`", *SPEED, "`comm_ms`"], rows)
+        yield f"This is fine on {ranks} GPUs, each with the usual batch. `auto` takes the copy engines if they pass"
+        yield "their trial. The target for `--ep` over all of eight H100s is 0.85 of the speed of `--ep 1`.\n"
+        runs = [(ranks, "auto"), (1, "auto"), (ranks, "nccl")]
+        rows = (self.runner.row([ep, exchange], cells, ep, exchange) for ep, exchange in runs)
+        yield from table(["`--ep`", "`--exchange`", "It ran by", *SPEED, "`comm_ms`"], rows)
+
+    def copy_transport(self) -> Iterator[str]:
+        for line in self.runner.json_lines(self.bench, "exchange", self.sizes.message, expected=3):
+            yield f"Two processes on one card sent each other {line['bytes']:,} bytes by CUDA IPC, ordered by stream"
+            yield f"flags, and all arrived. That took {line['ms']:.3f} ms, which says nothing of a link between cards.\n"
 
     # ------------------------------------------------------------------------------------------------------------------
     # Kernels

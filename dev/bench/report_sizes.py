@@ -22,7 +22,7 @@ class Sizes:
     ceiling: int  # the side of the dense GEMM
     repeats: int
     tests: list[str]
-    comm_sms: int
+    message: int  # bytes, in the test of --exchange copy on one card
     peer: str  # where PyTorch runs
 
 
@@ -42,7 +42,7 @@ FULL = Sizes(
     ceiling=8192,
     repeats=9,
     tests=["cuda_attention", "cuda_experts", "cuda_short"],
-    comm_sms=8,
+    message=32 << 20,
     peer="cuda",
 )
 TOY = Sizes(
@@ -56,6 +56,6 @@ TOY = Sizes(
     ceiling=128,
     repeats=1,
     tests=["cuda_short"],
-    comm_sms=2,
+    message=1000,
     peer="cpu",
 )

@@ -95,7 +95,8 @@ static void count_shared(const Warp *w, const uint64_t *addresses, size_t size, 
     counts_of(w)->of[SHARED_BYTES] += (size_t)__builtin_popcount(lanes) * size;
 }
 
-static void count_access(const Warp *w, const Access *a, size_t size) {
+static void count_access(const Warp *w, const Access *a, size_t size, bool writes) {
+    FOR_LANES(lane, memory.any_watched ? a->in[GLOBAL] : 0) touch(a->bytes[lane], size, writes);
     if (a->in[GLOBAL] && w->in->variant != CONSTANT_SPACE) count_global(w, a->address, size, a->in[GLOBAL]);
     if (a->in[SHARED]) count_shared(w, a->address, size, a->in[SHARED]);
 }
@@ -139,7 +140,7 @@ static void run_load(Warp *w, const Instruction *in, Mask lanes) {
         uint64_t *d = row_of(w, in, 0, j);
         FOR_LANES(lane, lanes) d[lane] = extend(load_element(a.bytes[lane] + j * element, element), in->type);
     }
-    count_access(w, &a, count * element);
+    count_access(w, &a, count * element, false);
 }
 
 static void run_store(Warp *w, const Instruction *in, Mask lanes) {
@@ -161,7 +162,7 @@ static void run_store(Warp *w, const Instruction *in, Mask lanes) {
                                             : WRITE,
                        pc_of(w));
     }
-    count_access(w, &a, count * element);
+    count_access(w, &a, count * element, true);
 }
 
 // What atom, red and redux make of two values.
@@ -208,7 +209,7 @@ static void run_atomic(Warp *w, const Instruction *in, Mask lanes) {
         if (in->variant == WITH_RESULT) row_of(w, in, 0, 0)[*lane] = old;
     }
     pthread_mutex_unlock(&one_at_a_time);
-    count_access(w, &a, size);
+    count_access(w, &a, size, true);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -232,13 +233,11 @@ static void run_copy(Warp *w, const Instruction *in, Mask lanes) {
             fault(w, lane, "the address %#zx is not aligned to %zu bytes", (size_t)sources[lane], size);
         reading |= (Mask)(filled > 0) << lane;
         use_shared(w, lane, to.address[lane], size, COPY_STARTS, pc_of(w));
-        w->copies[w->copy_count++] = (AsyncCopy){filled ? locate(w, lane, GLOBAL, sources[lane], filled) : NULL,
-                                                 (uint32_t)to.address[lane],
-                                                 (uint32_t)size,
-                                                 (uint32_t)filled,
-                                                 lane,
-                                                 w->groups[lane],
-                                                 (uint32_t)pc_of(w)};
+        char *source = filled ? locate(w, lane, GLOBAL, sources[lane], filled) : NULL;
+        touch(source, filled, false);
+        w->copies[w->copy_count++] =
+            (AsyncCopy){source,          (uint32_t)to.address[lane], (uint32_t)size, (uint32_t)filled, lane,
+                        w->groups[lane], (uint32_t)pc_of(w)};
     }
     count_shared(w, to.address, size, lanes);
     count_global(w, sources, size, reading);

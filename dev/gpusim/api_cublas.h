@@ -200,7 +200,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                    *(const float *)beta,
                    (size_t)handle->sm_target};
     check_overlaps(p);
-    enqueue(s, run_product, p);
+    enqueue(s, "cuBLAS", run_product, p);
     return CUBLAS_STATUS_SUCCESS;
 }
 

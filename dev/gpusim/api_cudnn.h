@@ -163,6 +163,6 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     // The frontend puts fp32 tensors of its own before this part of the workspace, and does not pad them.
     void *workspace = *(void **)attribute_of(variant_pack, CUDNN_ATTR_VARIANT_PACK_WORKSPACE)->elements;
     g->workspace = checked_bytes("cuDNN, the workspace", workspace, g->workspace_size, sizeof(float), card.current);
-    if (passes_planting(s, "cuDNN")) enqueue(s, run_operation_graph, g);
+    if (passes_planting(s, "cuDNN")) enqueue(s, "cuDNN", run_operation_graph, g);
     return CUDNN_STATUS_SUCCESS;
 }

@@ -87,7 +87,7 @@ cudaError_t cudaLaunchKernel(const void *func, dim3 gridDim, dim3 blockDim, void
     check_launch(launch);
     for (size_t i = 0; i < k->param_count; i++)
         memcpy(launch->params + k->params[i].offset, args[i], k->params[i].size);
-    enqueue(s, run_launch, launch);
+    enqueue(s, k->name, run_launch, launch);
     return cudaSuccess;
 }
 

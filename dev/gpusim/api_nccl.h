@@ -4,7 +4,7 @@
 #include "communicator.h"
 #include "floats.h"
 #include "memory.h"
-#include <fnmatch.h>
+#include "planted.h"
 
 typedef enum { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, BROADCAST, SEND, RECEIVE } Verb;
 static const char *const verbs[] = {"ncclAllReduce", "ncclReduceScatter", "ncclAllGather", "ncclAlltoAll",
@@ -44,7 +44,7 @@ typedef struct Batch {
 
 static struct {
     Batch open;
-    size_t depth, calls_made;
+    size_t depth;
     const Call *stuck; // one that could not finish at its last turn
     int stuck_on;
 } nccl;
@@ -81,6 +81,7 @@ static void start_call(Call *c) {
         if (body && l->peer != c->comm->rank && t.verb != ALL_REDUCE) stats.bytes_sent += piece;
     }
     if (t.verb == ALL_REDUCE) stats.bytes_sent += 2 * piece * others / (others + 1); // what a ring would send
+    if (t.verb == SEND) count_exchange(piece, false);
     stats.empty_sends += t.verb == SEND && !piece;
     c->started = true;
 }
@@ -144,6 +145,16 @@ static bool receive_letters(Call *c) {
     return all;
 }
 
+// A program that polls may notice a dead rank and abort. One that blocks never would.
+static void wait_for_ranks(bool polling) {
+    const Call *c = nccl.stuck;
+    Text what = text("rank %d waits for rank %d in %s", stats.rank, nccl.stuck_on, terms_text(c->terms).s);
+    if (c->comm->error && !polling)
+        stop("NCCL: deadlock: %s, but a rank is gone, and the host is blocked; poll, and ask ncclCommGetAsyncError",
+             what.s);
+    if (everyone_is_stuck()) stop("NCCL: deadlock: every rank is waiting; %s", what.s);
+}
+
 static Outcome run_batch(void *task) {
     Batch *b = task;
     uint64_t progress = mail.status->progress;
@@ -157,6 +168,7 @@ static Outcome run_batch(void *task) {
         }
         all &= c->finished || c->comm->aborted;
     }
+    streams.when_blocked = wait_for_ranks;
     if (!all) return mail.status->progress == progress ? BLOCKED : MOVED;
     for (Call *c = b->calls; c < b->calls + b->count; free(c++->links))
         for (size_t i = 0; i < c->link_count; i++) free(c->links[i].letter.at);
@@ -164,16 +176,6 @@ static Outcome run_batch(void *task) {
     stats_of("NCCL")->blocks += (size_t)b->calls->comm->max_ctas;
     free(b->calls);
     return DONE;
-}
-
-// A program that polls may notice a dead rank and abort. One that blocks never would.
-static void wait_for_ranks(bool polling) {
-    const Call *c = nccl.stuck;
-    Text what = text("rank %d waits for rank %d in %s", stats.rank, nccl.stuck_on, terms_text(c->terms).s);
-    if (c->comm->error && !polling)
-        stop("NCCL: deadlock: %s, but a rank is gone, and the host is blocked; poll, and ask ncclCommGetAsyncError",
-             what.s);
-    if (everyone_is_stuck()) stop("NCCL: deadlock: every rank is waiting; %s", what.s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -191,8 +193,7 @@ static void enqueue_batch(Batch *b) {
             stop("NCCL: %s is not ordered after earlier work on another communicator; use one stream, or an event",
                  verbs[b->calls->terms.verb]);
     }
-    streams.when_blocked = wait_for_ranks;
-    enqueue(b->stream, run_batch, b);
+    enqueue(b->stream, "NCCL", run_batch, b);
     for (size_t i = 0; i < b->count; i++) {
         b->calls[i].comm->last_work = *clock;
         b->calls[i].comm->deferred = NULL;
@@ -226,14 +227,6 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     if (comm->deferred) enqueue_batch(comm->deferred);
     *asyncError = comm->joining_child ? continue_splitting(comm) : continue_joining(comm);
     return ncclSuccess;
-}
-
-// GPUSIM_KILL=RANK:N kills that rank as it makes its Nth call.
-static void inject_death(void) {
-    const char *plan = environment("GPUSIM_KILL", NULL);
-    if (plan && fnmatch("+([0-9]):[1-9]*([0-9])", plan, FNM_EXTMATCH))
-        stop("GPUSIM_KILL is \"%s\"; give RANK:N, as in 1:6", plan);
-    if (plan && equal(plan, text("%d:%zu", stats.rank, ++nccl.calls_made).s)) raise(SIGKILL);
 }
 
 // The buffers may overlap only as NCCL's in-place forms do.

@@ -4,6 +4,7 @@
 // wrong program does stops it, since it might not look at the code.
 #pragma once
 #include "memory.h"
+#include "peer_memory.h"
 #include "planted.h"
 #include "stats.h"
 
@@ -26,6 +27,8 @@ static const struct {
     {cudaErrorNoKernelImageForDevice, "cudaErrorNoKernelImageForDevice",
      "no kernel image is available for execution on the device"},
     {cudaErrorIllegalAddress, "cudaErrorIllegalAddress", "an illegal memory access was encountered"},
+    {cudaErrorPeerAccessUnsupported, "cudaErrorPeerAccessUnsupported",
+     "peer access is not supported between these two devices"},
     {cudaErrorNotReady, "cudaErrorNotReady", "device not ready"},
     {cudaErrorUnknown, "cudaErrorUnknown", "unknown error"},
 };
@@ -174,9 +177,12 @@ cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags
 static cudaError_t take_back(const char *function, const void *pointer, bool pinned) {
     Allocation *a = allocation_near((uintptr_t)pointer);
     if (!pointer) return cudaSuccess;
-    if (!a || a->freed || a->first != (uintptr_t)pointer || (a->device == PINNED) != pinned)
+    if (!a || a->freed || a->first != (uintptr_t)pointer || (a->device == PINNED) != pinned || a->owner)
         stop("%s: %p was freed before, or is not from %s", function, pointer, pinned ? "cudaMallocHost" : "cudaMalloc");
     synchronize_device(a->device);
+    read_peers_letters();
+    if (a->importers) stop("%s: another process still has %p open by CUDA IPC", function, pointer);
+    forget_allocation(a);
     free_allocation(a);
     return cudaSuccess;
 }
@@ -201,6 +207,8 @@ typedef struct {
 
 static Outcome run_host_copy(void *task) {
     const Copy *c = task;
+    if (c->from) touch(c->from, c->size, false);
+    touch(c->to, c->size, true);
     if (c->from) memcpy(c->to, c->from, c->size);
     else memset(c->to, c->value, c->size);
     return DONE;
@@ -222,13 +230,18 @@ static cudaError_t copy(const char *function, void *dst, const void *src, size_t
         stop("%s: the kind of copy is not %sTo%s, as its pointers are", function, is_device(src) ? "Device" : "Host",
              is_device(dst) ? "Device" : "Host");
     if (overlap(dst, size, src, size)) stop("%s: the source and the destination overlap", function);
+    if (is_a_peers(src)) stop("%s: a copy out of a peer's memory is not implemented", function);
+    if (is_a_peers(dst)) {
+        copy_to_peer(function, dst, src, size, s);
+        return cudaSuccess;
+    }
     Copy *c = allocate(sizeof *c + (from_pageable ? size : 0), 1);
     c->size = size;
     c->to = to_pageable ? dst : checked_bytes(function, dst, size, 1, ANY_DEVICE);
     c->from = from_pageable ? memcpy(c->staged, src, size) : checked_bytes(function, src, size, 1, ANY_DEVICE);
     bool only_staged = from_pageable && is_device(dst);
     if (synchronous && only_staged) synchronize(stream_clock(s));
-    enqueue(s, run_host_copy, c);
+    enqueue(s, "a copy", run_host_copy, c);
     if (to_pageable || (synchronous && !only_staged && !(is_device(src) && is_device(dst)))) synchronize(&s->clock);
     return cudaSuccess;
 }
@@ -257,9 +270,11 @@ cudaError_t cudaMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t 
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
     ENTER();
+    if (is_a_peers(devPtr)) stop("cudaMemset: a peer's memory is not implemented");
     Copy fill = {checked_bytes("cudaMemset", devPtr, count, 1, ANY_DEVICE), NULL, count, value};
     if (count)
-        enqueue(stream_of(stream, __func__), run_host_copy, memcpy(allocate(1, sizeof fill), &fill, sizeof fill));
+        enqueue(stream_of(stream, __func__), "a memset", run_host_copy,
+                memcpy(allocate(1, sizeof fill), &fill, sizeof fill));
     return cudaSuccess;
 }
 

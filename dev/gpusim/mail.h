@@ -16,6 +16,7 @@ typedef struct {
     int fd;
     const volatile Status *status; // NULL if it was gone before we looked
     Status seen;
+    size_t letters_sent, letters_read; // about memory that one of us has mapped
 } Peer;
 
 static struct {

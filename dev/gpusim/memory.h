@@ -5,10 +5,15 @@
 #include <signal.h>
 #include <sys/mman.h>
 
-enum { POISON = 0xFF }; // a NaN in every float type, and -1 as an index
-enum { PINNED = -1, ANY_DEVICE = -2 };
+enum { POISON = 0xFF };                                    // a NaN in every float type, and -1 as an index
+enum { PINNED = -1, ANY_DEVICE = -2, A_PEERS = MAX_GPUS }; // the last is memory of another process
 #define GRANULE ((size_t)1 << 20)
 #define ADDRESS_SPACE ((size_t)1 << 40)
+
+typedef struct {
+    size_t first, end;
+} Span;
+#define NOTHING_TOUCHED ((Span){.first = SIZE_MAX, .end = 0})
 
 typedef struct {
     uintptr_t first;
@@ -16,11 +21,19 @@ typedef struct {
     char *bytes;
     int device;
     bool freed;
+
+    // These serve CUDA IPC.
+    pid_t owner; // of a peer's
+    uintptr_t owners_first;
+    int importers;
+    struct Watch *watch; // set if races on it are looked for
+    Span touched[2];     // then, what the running work has read, and what it has written
 } Allocation;
 
 static struct {
     char *base;
-    size_t used, in_use[MAX_GPUS];
+    size_t used, in_use[MAX_GPUS + 1];
+    bool any_watched;
     Allocation **by_granule;
     struct sigaction earlier;
 } memory;
@@ -81,11 +94,31 @@ static inline char *device_bytes(uintptr_t address, size_t size, int device) {
     return a->device < 0 || device < 0 || a->device == device ? a->bytes + (address - a->first) : NULL;
 }
 
+static bool is_a_peers(const void *pointer) {
+    const Allocation *a = allocation_near((uintptr_t)pointer);
+    return a && a->device == A_PEERS;
+}
+
+// Notes that the running work uses these bytes, which are as device_bytes gave them. Several threads may call it.
+static inline void touch(const char *bytes, size_t size, bool writes) {
+    Allocation *a = memory.any_watched && size ? allocation_near((uintptr_t)bytes - ADDRESS_SPACE) : NULL;
+    if (!a || !a->watch) return;
+    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+    const size_t first = (size_t)(bytes - a->bytes);
+    Span *span = &a->touched[writes];
+    pthread_mutex_lock(&one_at_a_time);
+    *span = (Span){.first = min_size(span->first, first), .end = max_size(span->end, first + size)};
+    pthread_mutex_unlock(&one_at_a_time);
+}
+
 // Why device_bytes refused.
 static Text why_not(uintptr_t address, size_t size, int device) {
     const Allocation *a = allocation_near(address);
     if (!a) return text("%zu bytes at %#zx are not device memory", size, (size_t)address);
     if (a->freed) return text("%zu bytes at %#zx were freed", size, (size_t)address);
+    if (a->device == A_PEERS && device != A_PEERS)
+        return text("%#zx is a peer's memory, for which only copies into it and flags are implemented",
+                    (size_t)address);
     if (device_bytes(address, size, ANY_DEVICE))
         return text("%#zx is on device %d, not %d", (size_t)address, a->device, device);
     return text("%zu bytes at offset %td are out of bounds of an allocation of %zu", size,

@@ -3,6 +3,7 @@
 // It is a list of PATTERN=EFFECT, with semicolons between. A pattern is a shell's, and may match any part of a line
 // such as "gpu 0: void scale<4>(float*) with 128 bytes". Of those that match, the first counts.
 #pragma once
+#include "stats.h"
 #include "streams.h"
 #include <fnmatch.h>
 
@@ -33,4 +34,13 @@ static bool passes_planting(Stream *s, const char *work) {
         stop("GPUSIM_PLANT has the effect \"%s\"; give milliseconds, skip, fault, hang or crash", effect.s);
     s->planted_ms += ms;
     return true;
+}
+
+// GPUSIM_KILL=RANK:N kills that rank as it makes its Nth call of NCCL, or copy to a peer.
+static void inject_death(void) {
+    static size_t calls_made;
+    const char *plan = environment("GPUSIM_KILL", NULL);
+    if (plan && fnmatch("+([0-9]):[1-9]*([0-9])", plan, FNM_EXTMATCH))
+        stop("GPUSIM_KILL is \"%s\"; give RANK:N, as in 1:6", plan);
+    if (plan && equal(plan, text("%d:%zu", stats.rank, ++calls_made).s)) raise(SIGKILL);
 }

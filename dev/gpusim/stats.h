@@ -1,5 +1,6 @@
 // The counts of GPUSIM_STATS. Each process appends one JSON object, on one line, as it exits.
 #pragma once
+#include "exchanges.h"
 #include "streams.h"
 #include <fcntl.h>
 
@@ -25,7 +26,7 @@ typedef struct {
 
 static struct {
     KernelStats *kernels;
-    size_t kernel_count, allocations, bytes_sent, empty_sends, attributes_set, tensor_maps;
+    size_t kernel_count, allocations, bytes_sent, empty_sends, peer_copies, attributes_set, tensor_maps;
     int rank; // in the first communicator
 } stats = {.rank = -1};
 
@@ -35,6 +36,12 @@ static KernelStats *stats_of(const char *name) {
     KernelStats *k = APPEND(stats.kernels, stats.kernel_count);
     k->name = name;
     return k;
+}
+
+static size_t tensor_flops_so_far(void) {
+    size_t flops = 0;
+    for (size_t i = 0; i < stats.kernel_count; i++) flops += stats.kernels[i].counts.of[TENSOR_FLOPS];
+    return flops;
 }
 
 static void add_counts(KernelStats *k, const char *file, int line, const Counts *counts) {
@@ -62,7 +69,8 @@ static void write_stats(void) {
     FILE *f = open_memstream(&record, &size);
     fprintf(f, "{\"rank\": %d, \"host_synchronizations\": %zu, \"allocations\": %zu, \"bytes_sent\": %zu, ",
             stats.rank < 0 ? 0 : stats.rank, streams.synchronizations, stats.allocations, stats.bytes_sent);
-    fprintf(f, "\"empty_sends\": %zu, ", stats.empty_sends);
+    fprintf(f, "\"empty_sends\": %zu, \"peer_copies\": %zu, ", stats.empty_sends, stats.peer_copies);
+    print_exchanges(f);
     fprintf(f, "\"attributes_set\": %zu, \"tensor_maps\": %zu, \"kernels\": [", stats.attributes_set,
             stats.tensor_maps);
     for (const KernelStats *k = stats.kernels; k < stats.kernels + stats.kernel_count; k++) {

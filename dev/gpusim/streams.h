@@ -11,9 +11,16 @@ typedef struct {
     uint32_t of[MAX_STREAMS];
 } Clock;
 
-typedef enum { DONE, MOVED, BLOCKED } Outcome; // only NCCL's work can be left undone, waiting for other processes
+typedef enum { DONE, MOVED, BLOCKED } Outcome; // only work that waits for other processes can be left undone
+
+// Where a piece of work is. The first in its stream has the number 1.
+typedef struct {
+    uint32_t stream, number;
+} StreamPlace;
 
 typedef struct Work {
+    const char *name;
+    StreamPlace place;
     Outcome (*run)(void *task);
     void *task; // freed when done
     Clock after;
@@ -43,12 +50,23 @@ static struct {
     Clock done, host; // what has run, and what the host knows to have run
     uint64_t turn;    // draws the order; new for each wait
     size_t synchronizations;
-    void (*when_blocked)(bool polling); // set by NCCL
+    void (*when_blocked)(bool polling); // set by the work that is
+    const Work *running;
 } streams;
 
 static void join(Clock *c, const Clock *other) {
     for (size_t i = 0; i < streams.count; i++) c->of[i] = c->of[i] > other->of[i] ? c->of[i] : other->of[i];
 }
+
+static bool has_passed(const Clock *c, StreamPlace place) { return c->of[place.stream] >= place.number; }
+
+static Clock clock_through(const Work *work) {
+    Clock c = work->after;
+    c.of[work->place.stream] = work->place.number;
+    return c;
+}
+
+static Outcome run_work(Work *work);
 
 static bool covers(const Clock *c, const Clock *other) {
     for (size_t i = 0; i < streams.count; i++)
@@ -110,7 +128,7 @@ static bool advance(const Clock *wanted) {
             if (!blocked[i] && urgency(i, wanted) > highest) highest = urgency(best = i, wanted);
         if (!highest) return false;
         Work *work = streams.all[best].first;
-        Outcome outcome = work->run(work->task);
+        Outcome outcome = run_work(work);
         blocked[best] = true;
         if (outcome == DONE) {
             streams.all[best].first = work->next;
@@ -141,11 +159,11 @@ static void start_background(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void enqueue(Stream *s, Outcome (*run)(void *), void *task) {
+static void enqueue(Stream *s, const char *name, Outcome (*run)(void *), void *task) {
     if (!streams.issued) start_background();
     Work *work = allocate(1, sizeof *work);
-    *work = (Work){run, task, *stream_clock(s), streams.issued++, NULL};
-    s->clock.of[s - streams.all]++;
+    *work = (Work){.name = name, .run = run, .task = task, .after = *stream_clock(s), .issued = streams.issued++};
+    work->place = (StreamPlace){.stream = (uint32_t)(s - streams.all), .number = ++s->clock.of[s - streams.all]};
     *(s->first ? &s->last->next : &s->first) = work;
     s->last = work;
 }

@@ -58,34 +58,3 @@ static CUresult encode_tiled(CUtensorMap *out, CUtensorMapDataType type, cuuint3
     stats.tensor_maps++;
     return CUDA_SUCCESS;
 }
-
-static cudaError_t driver_function(const char *name, void **function, enum cudaDriverEntryPointQueryResult *found) {
-    // cudnn-frontend asks for this one from 1.28 on, and does without it.
-    if (equal(name, "cuCtxGetCurrent") && found) {
-        *function = NULL;
-        *found = cudaDriverEntryPointSymbolNotFound;
-        return cudaSuccess;
-    }
-    if (!equal(name, "cuTensorMapEncodeTiled")) stop("the driver's %s is not implemented; add it to dev/gpusim", name);
-    __typeof__(cuTensorMapEncodeTiled) *encode = encode_tiled;
-    memcpy((void *)function, (void *)&encode, sizeof encode);
-    if (found) *found = cudaDriverEntryPointSuccess;
-    return cudaSuccess;
-}
-
-#if CUDART_VERSION >= 12050
-cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr, unsigned cudaVersion,
-                                             unsigned long long flags,
-                                             enum cudaDriverEntryPointQueryResult *driverStatus) {
-    (void)cudaVersion;
-    (void)flags;
-    return driver_function(symbol, funcPtr, driverStatus);
-}
-#endif
-#if CUDART_VERSION < 13000
-cudaError_t cudaGetDriverEntryPoint(const char *symbol, void **funcPtr, unsigned long long flags,
-                                    enum cudaDriverEntryPointQueryResult *driverStatus) {
-    (void)flags;
-    return driver_function(symbol, funcPtr, driverStatus);
-}
-#endif

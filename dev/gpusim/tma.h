@@ -79,6 +79,7 @@ static void copy_box(const Box *box, char *plain, bool to_tensor) {
     for (size_t i = 0; i < box_rows(&box->map); i++, plain += box_row_bytes(&box->map)) {
         BoxRow row = box_row(box, i);
         char *tensor = device_bytes(row.address, row.bytes, ANY_DEVICE);
+        touch(tensor, row.bytes, to_tensor);
         if (row.bytes)
             memcpy(to_tensor ? tensor : plain + row.skipped, to_tensor ? plain + row.skipped : tensor, row.bytes);
     }

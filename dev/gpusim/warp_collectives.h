@@ -134,7 +134,7 @@ static void run_load_matrix(Warp *w, const Instruction *in, Mask lanes) {
         }
         write_fragment(row_of(w, in, 0, j), matrix, has(in, M_trans));
     }
-    count_access(w, &a, 16);
+    count_access(w, &a, 16, false);
 }
 
 static void fragment_bits(uint16_t matrix[8][8], const uint64_t *row, bool transposed) {
@@ -154,7 +154,7 @@ static void run_store_matrix(Warp *w, const Instruction *in, Mask lanes) {
             memcpy(a.bytes[8 * j + r], matrix[r], 16);
         }
     }
-    count_access(w, &a, 16);
+    count_access(w, &a, 16, true);
 }
 
 static void run_move_matrix(Warp *w, const Instruction *in, Mask lanes) {

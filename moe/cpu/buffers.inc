@@ -127,11 +127,16 @@ static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
                      .offsets = activation(m, E / ep + 1),
                      .token = activation(m, R),
                      .gate = activation(m, R),
-                     .of_slot = activation(m, m->capacity.received * K)};
+                     .of_slot = activation(m, N * K)};
     l->expert_h = activation(m, R * 2 * m->c->expert_dim);
     if (ep == 1) return;
-    l->by_rank = (Rows){.experts = ep,
-                        .offsets = activation(m, ep + 1),
+    for (size_t chunk = 0; chunk < EXCHANGE_CHUNKS; chunk++) {
+        l->received_rows[chunk] = l->rows;
+        l->received_rows[chunk].offsets = activation(m, E / ep + 1);
+        l->received_rows[chunk].of_slot = activation(m, m->capacity.received * K);
+    }
+    l->by_rank = (Rows){.experts = destination_count(ep),
+                        .offsets = activation(m, destination_count(ep) + 1),
                         .token = activation(m, N * F),
                         .of_slot = activation(m, N * F)};
     l->received_x = activation(m, m->capacity.received * m->c->dim);
@@ -169,7 +174,7 @@ static void allocate_activations(Model *m) {
         if (m->plan->train || i == 0) l->x = activation(m, N * C);
         l->routing.ids = activation(m, N * c->top_k);
         l->routing.batch_counts = m->plan->balances_batch ? activation(m, c->experts + 1) : NULL;
-        l->traffic = activation(m, ep * ep * sizeof(Traffic) / sizeof(int));
+        l->traffic = activation(m, ep * destination_count(ep) * sizeof(Traffic) / sizeof(int));
     }
     m->x = activation(m, N * C);
     m->head_in = activation(m, N * C);
@@ -183,8 +188,8 @@ static TokenBuffers allocate_token_buffers(Model *m, size_t tokens) {
 static void allocate_scratch(Model *m) {
     const Config *c = m->c;
     size_t N = m->plan->micro_batch * m->plan->seq_len, C = c->dim, K = c->top_k, R = m->capacity.rows;
-    size_t sent_tokens = m->plan->layout.ep > 1 ? N * m->capacity.fan_out : 0;
-    size_t received_tokens = m->plan->layout.ep > 1 ? m->capacity.received : 0;
+    size_t sent_tokens = N * m->capacity.fan_out;
+    size_t received_tokens = m->capacity.received;
     size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c)); // a and dh serve both kinds of MLP
     m->s.a = scratch(m, hidden);
     m->s.y = scratch(m, R * C);
@@ -192,6 +197,7 @@ static void allocate_scratch(Model *m) {
     m->s.logits = scratch(m, m->plan->only_samples ? 0 : min_size(N, HEAD_ROWS) * c->vocab);
     m->s.per_token = scratch(m, 3 * N);
     m->s.destinations = scratch(m, sent_tokens);
+    m->s.own_ids = scratch(m, m->plan->layout.ep > 1 ? N * K : 0);
     m->s.sent = allocate_token_buffers(m, sent_tokens);
     m->s.received = allocate_token_buffers(m, received_tokens);
     if (m->plan->masked) {

@@ -28,6 +28,12 @@ static Gemm grouped_like(const Gemm *g, Gemm product) {
     return product;
 }
 
+// Multiplies g's rows of t or u by the adapter's scale.
+static void scale_rows(float *x, const Gemm *g, const Adapter *lora) {
+    const size_t first = g->offsets ? (size_t)g->offsets[0] : 0;
+    scale_row(x + first * lora->width, lora->scale, g->m * lora->width);
+}
+
 #define FOR_ADAPTED_PARTS(m, adapter) \
     FOR_MATRICES(m, (adapter)->of_b)  \
         if ((m).expert == 0)
@@ -39,7 +45,7 @@ static void adapter_forward(Gemm g, const Adapter *lora) {
         &g,
         (Gemm){
             .form = A_BT, .c = lora->t, .a = g.a, .b = lora->a, .m = g.m, .n = width, .k = g.k, .a_rows = g.a_rows}));
-    scale_row(lora->t, lora->scale, g.m * width);
+    scale_rows(lora->t, &g, lora);
     if (!g.c) return;
     FOR_ADAPTED_PARTS(part, lora) {
         const size_t first = part.slice.first / rank; // of its channels among the outputs
@@ -70,7 +76,7 @@ static void adapter_backward_input(Gemm g, const Adapter *lora) {
                                      .a_rows = g.a_rows,
                                      .a_pitch = g.k,
                                      .c_pitch = width}));
-    scale_row(lora->u, lora->scale, g.m * width);
+    scale_rows(lora->u, &g, lora);
     gemm(grouped_like(
         &g, (Gemm){.form = A_B, .c = g.c, .a = lora->u, .b = lora->a, .m = g.m, .n = g.n, .k = width, .add = g.add}));
 }

@@ -45,19 +45,15 @@ static void reduce_scatter(float *shards, float *scratch, size_t shard, Group g)
     }
 }
 
-// Starts one pass of an all-to-all, in which each token has `width` floats or ints. wait_for_messages finishes it.
-// DISPATCH copies from `sent` to `received`, and COMBINE back from `received` to `sent`.
+// Starts one pass of an all-to-all, in which each token has `width` floats or ints. DISPATCH copies from `sent` to
+// `received`, and COMBINE back from `received` to `sent`.
 static void post_all_to_all(Direction direction, void *received, void *sent, size_t width, const Exchange *e,
                             size_t pass) {
-    size_t bytes = width * sizeof(float);
-    for (size_t peer = 0; peer < e->group.size; peer++) {
-        Transfer transfer = exchange_transfer(e, pass, peer, direction, received, sent, bytes);
-        if (peer == e->group.me) {
-#pragma omp parallel for
-            for (size_t at = 0; at < transfer.in; at += bytes) memcpy(transfer.to + at, transfer.from + at, bytes);
-        } else {
-            post_receive(transfer.to, transfer.in, member(e->group, peer));
-            post_send(transfer.from, transfer.out, member(e->group, peer));
-        }
+    const Payload payload = {.received = received, .sent = sent, .token_bytes = width * sizeof(float)};
+    for (size_t step = 1; step < e->group.size; step++) {
+        const size_t peer = (e->group.me + step) % e->group.size;
+        const Transfer transfer = exchange_transfer(e, pass, peer, direction, payload);
+        post_receive(transfer.to, transfer.in, member(e->group, peer));
+        post_send(transfer.from, transfer.out, member(e->group, peer));
     }
 }

@@ -6,6 +6,7 @@
 #include "moe/cuda/attention_choice.cuh"
 #include "moe/cuda/card.cuh"
 #include "moe/cuda/lora.cuh"
+#include "moe/cuda/peer_copies.cuh"
 #include "moe/model/backend.h"
 #include "moe/model/config.h"
 #include "moe/model/gpu_buffers.h"
@@ -128,9 +129,21 @@ static void allocate_layer(Model *m, size_t i) {
     l.rows.experts = m->c->experts / ep;
     l.rows.alignment = row_alignment(plan->kernels.gemm);
     l.rows.capacity = row_sizes(plan).rows;
-    l.by_rank.experts = ep;
-    m->arena.pin(l.rows.host_offsets, plan->kernels.gemm == GEMM_CUBLAS ? l.rows.experts + 1 : 0);
-    m->arena.pin(l.traffic, ep > 1 ? ep * ep : 0);
+    l.by_rank.experts = destination_count(ep);
+    const size_t runs = 1 + EXCHANGE_CHUNKS; // its own rows, and those of each pass
+    m->arena.pin(l.rows.host_offsets, plan->kernels.gemm == GEMM_CUBLAS ? runs * (l.rows.experts + 1) : 0);
+    m->arena.pin(l.traffic, ep > 1 ? ep * destination_count(ep) : 0);
+}
+
+// Under --exchange copy, the peers write straight into every buffer in which something arrives.
+static void map_exchange_buffers(Model *m) {
+    const ModelScratch &s = m->s;
+    std::vector<void *> buffers = {s.received.gates, s.received.ids, s.sent.x, s.sent.gates};
+    if (s.received_dout) buffers.push_back(s.received_dout);
+    for (const Layer &l : m->layers)
+        if (l.received_x && l.received_x != buffers.back()) buffers.push_back(l.received_x);
+    const Text problem = map_peers(m->peers, m->plan->layout, buffers);
+    if (*problem.s) die("%s; use --exchange nccl", problem.s);
 }
 
 // Returns the most ints that send_tokens stages for one sequence.
@@ -170,6 +183,7 @@ static void *model_create(const Plan *plan) {
     copy(m->rope_table, rope_table.data(), rope_table.size());
     zero(m->totals, totals_length(m->c));
     finish_work();
+    if (plan->kernels.exchange == EXCHANGE_COPY) map_exchange_buffers(m);
     return m;
 }
 
@@ -184,6 +198,7 @@ static void model_destroy(void *model) {
     Watchdog watchdog("freeing the GPU's memory");
     finish_work();
     host_wait(gpu.comm);
+    unmap_peers(m->peers);
     free_attention(m->attention);
     m->arena.free_all();
     delete m;

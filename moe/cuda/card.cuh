@@ -12,12 +12,13 @@ static struct {
     Card card;
     Host host;
     int index;
-    size_t comm_sms;      // the SMs that NCCL may take while our kernels run
+    CommSms comm_sms;
     size_t compute_sms;   // the SMs that our kernels plan for just now
     cudaStream_t compute; // all our kernels run on this stream
-    cudaStream_t comm;    // all NCCL calls run on this one
+    cudaStream_t comm;    // all communication runs on this one
     cudaEvent_t handover; // stream_wait records this, and waits for it at once
     cudaEvent_t packed;   // marks that the send buffers are full, and is waited for after the host has the counts
+    cudaEvent_t arrived[EXCHANGE_CHUNKS]; // each marks that a pass of the dispatch is here
     cublasHandle_t blas;
     void *workspace;                                         // for cuBLAS
     unsigned *tile_counter;                                  // for the wgmma kernel; it is 0 between launches
@@ -104,6 +105,20 @@ static Card card_find(size_t local_rank) {
     return card;
 }
 
+// The driver's functions are found at run time, since a machine without a driver has no libcuda to link with. One that
+// is missing is null.
+#define DRIVER_FUNCTION(name) ((decltype(&name))driver_function(#name))
+
+static void *driver_function(const char *name) {
+    void *function = nullptr;
+#if CUDART_VERSION >= 12050
+    CUDA(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+    CUDA(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+    return function;
+}
+
 // This never runs. Its attributes tell whether the build has code for the card.
 static __global__ void probe_kernel() {}
 
@@ -133,6 +148,7 @@ static Card card_open(Host host) {
     CUDA(cudaStreamCreateWithPriority(&gpu.comm, cudaStreamNonBlocking, highest));
     for (cudaEvent_t *event : {&gpu.handover, &gpu.packed})
         CUDA(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    for (cudaEvent_t &event : gpu.arrived) CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     CUDA(cublasSetStream(gpu.blas, gpu.compute));
     CUDA(cublasSetWorkspace(gpu.blas, gpu.workspace, workspace)); // after cublasSetStream, which discards it
     CUDA(cublasSetMathMode(gpu.blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -173,13 +189,13 @@ template <class T> static void set_bytes(T *at, int byte, size_t count) {
 }
 template <class T> static void zero(T *at, size_t count) { set_bytes(at, 0, count); }
 
-// While one of these is in scope, cuBLAS and the wgmma kernel leave some SMs free for NCCL, or if `leave` is false,
+// While one of these is in scope, cuBLAS and the wgmma kernel leave some SMs free for ZeRO-1, or if `leave` is false,
 // plan for the whole card. The bits of cuBLAS's results may depend on that. So `leave` must follow from the place in
 // the step alone, and never from which messages happen to be in flight.
 struct LeaveSmsToNccl {
     const size_t before = gpu.compute_sms;
 
-    explicit LeaveSmsToNccl(bool leave) { plan_for(gpu.card.sms - (leave ? gpu.comm_sms : 0)); }
+    explicit LeaveSmsToNccl(bool leave) { plan_for(gpu.card.sms - (leave ? gpu.comm_sms.weights : 0)); }
     ~LeaveSmsToNccl() { plan_for(before); }
 
     static void plan_for(size_t sms) {
@@ -277,6 +293,7 @@ static void card_close() {
     CUDA(cudaFree(gpu.workspace));
     CUDA(cudaFree(gpu.tile_counter));
     for (cudaEvent_t event : {gpu.handover, gpu.packed}) CUDA(cudaEventDestroy(event));
+    for (cudaEvent_t event : gpu.arrived) CUDA(cudaEventDestroy(event));
     CUDA(cudaStreamDestroy(gpu.compute));
     CUDA(cudaStreamDestroy(gpu.comm));
 }

@@ -30,6 +30,7 @@ struct Gemm {
     int capacity;   // how many rows their buffers can hold, which TMA needs to know
     bool add;       // under AT_B, whether c is added to or overwritten
     float *squares; // under AT_B, if set, it gets the sum of squares of each patch of c, for the gradient's norm
+    int first_row;  // offsets[0]
 };
 
 // An epilogue is what a GEMM does with its result before that leaves the registers. This one does nothing, and shows
@@ -74,8 +75,9 @@ template <GemmForm FORM, class S> DEVICE bool find_tile(WorkTile &w, const Gemm 
     constexpr int SPARE = !S::PADDED;
     const int across = (g.n + S::N - 1) / S::N;
     const int down = (g.m + S::M - 1) / S::M;
-    const int tile = number / across; // its row of tiles, counted over all groups
-    int begun = 0;                    // this lane's count of the groups that begin at or before that
+    const int skipped = FORM == AT_B ? 0 : g.first_row / S::M; // the rows of tiles before the first group
+    const int tile = skipped + number / across;                // its row of tiles, counted over all groups
+    int begun = 0; // this lane's count of the groups that begin at or before that
     if (FORM == AT_B && tile >= g.groups * down) return false;
     for (int i = lane(); FORM != AT_B && i < g.groups; i += WARP) begun += g.offsets[i] / S::M + SPARE * i <= tile;
     w.group = FORM == AT_B ? g.offsets[g.groups + 1 + tile / down] : __reduce_add_sync(ALL_LANES, begun) - 1;
@@ -89,7 +91,8 @@ template <GemmForm FORM, class S> DEVICE bool find_tile(WorkTile &w, const Gemm 
 
 // Returns an upper bound on the tiles' numbers, which the host can know without the offsets.
 template <GemmForm FORM, class S> static size_t count_tiles(const Gemm &g) {
-    return (FORM == AT_B ? g.groups * ceil_div(g.m, S::M) : g.m / S::M + g.groups) * ceil_div(g.n, S::N);
+    const size_t down = FORM == AT_B ? g.groups * ceil_div(g.m, S::M) : (g.first_row % S::M + g.m) / S::M + g.groups;
+    return down * ceil_div(g.n, S::N);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -194,10 +197,11 @@ DEVICE void finish_tile(const AnyAccumulator &acc, const Gemm &g, const Epilogue
 // the fallback.
 
 // Runs an epilogue as a kernel of its own. Each quad takes 32 columns of a row.
-template <class Epilogue> static __global__ void epilogue_kernel(Epilogue epilogue, const bf16 *c, size_t m, int n) {
+template <class Epilogue>
+static __global__ void epilogue_kernel(Epilogue epilogue, const bf16 *c, size_t first_row, size_t m, int n) {
     const int width = Epilogue::PAIRED ? n / 2 : n;
     const int threads = (width + 31) / 32 * 4;
-    size_t row = min(grid_thread() / threads, m - 1);
+    size_t row = first_row + min(grid_thread() / threads, m - 1);
     int col = grid_thread() % threads * 8;
     bool inside = grid_thread() < m * threads && col < width;
     const bf16 *at = c + row * n;
@@ -211,7 +215,7 @@ template <class Epilogue> static __global__ void epilogue_kernel(Epilogue epilog
 template <class Epilogue> static void run_epilogue(Epilogue epilogue, const Gemm &g) {
     if constexpr (!std::is_same_v<Epilogue, NoEpilogue>) {
         const size_t threads = g.m * ceil_div(Epilogue::PAIRED ? g.n / 2 : g.n, 32) * 4;
-        launch(epilogue_kernel<Epilogue>, ceil_div(threads, BLOCK), BLOCK, epilogue, g.c, g.m, g.n);
+        launch(epilogue_kernel<Epilogue>, ceil_div(threads, BLOCK), BLOCK, epilogue, g.c, g.first_row, g.m, g.n);
     }
 }
 
@@ -223,11 +227,12 @@ static void looped_gemm(Gemm g, Epilogue epilogue, bf16 *scratch, float scale = 
     const size_t n = g.n;
     const size_t k = g.k;
     if (g.a_rows) {
-        combine(scratch, gathered(g.a, g.a_rows), FORM == AT_B ? k : m, FORM == AT_B ? m : k);
+        const size_t width = FORM == AT_B ? m : k;
+        combine(scratch + g.first_row * width, gathered(g.a, g.a_rows + g.first_row), FORM == AT_B ? k : m, width);
         g.a = scratch;
     }
     if (g.b_rows) {
-        combine(scratch, gathered(g.b, g.b_rows), k, n);
+        combine(scratch + g.first_row * n, gathered(g.b, g.b_rows + g.first_row), k, n);
         g.b = scratch;
     }
     for (int i = 0; i < g.groups; i++) {

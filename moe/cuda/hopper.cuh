@@ -94,20 +94,14 @@ static const CUtensorMap &tensor_map(const bf16 *at, size_t count, size_t rows, 
     CUtensorMap &map = entry->second;
     if (!is_new) return map;
 
-    static void *encode; // found at run time, since a machine without a driver has no libcuda to link with
-#if CUDART_VERSION >= 12050
-    if (!encode) CUDA(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault));
-#else
-    if (!encode) CUDA(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault));
-#endif
+    static const auto encode = DRIVER_FUNCTION(cuTensorMapEncodeTiled);
     const cuuint64_t sizes[] = {cols, rows, count};
     const cuuint64_t strides[] = {cols * sizeof(bf16), rows * cols * sizeof(bf16)};
     const cuuint32_t box[] = {BOX_SIDE, box_rows, 1};
     const cuuint32_t steps[] = {1, 1, 1};
-    if (!encode || ((decltype(&cuTensorMapEncodeTiled))encode)(
-                       &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, (void *)at, sizes, strides, box, steps,
-                       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+    if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, (void *)at, sizes, strides, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
         die("the driver makes no tensor map for %zu matrices of %zu x %zu, and may need updating; use --gemm mma",
             count, rows, cols);
     return map;

@@ -115,6 +115,7 @@ struct ThinProducts {
     void run(Gemm g, float scale = 1, Epilogue epilogue = {}) const {
         g.offsets = frozen.offsets;
         g.groups = frozen.groups;
+        g.first_row = frozen.first_row;
         if (tiling == CUBLAS_LOOP) {
             looped_gemm<FORM>(g, epilogue, copies, scale);
             return;

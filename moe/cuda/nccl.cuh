@@ -8,19 +8,14 @@
 #include "moe/model/dispatch.h"
 #include "moe/model/sharding.h"
 
-// An all-to-all is HIDDEN if it overlaps with computation, and EXPOSED if the card has nothing else to do. In that case
-// NCCL may as well have more of the SMs.
-enum Overlap { HIDDEN, EXPOSED };
-
 #ifdef WITH_NCCL
 #include <nccl.h>
 
 static struct {
     size_t ranks;
     ncclComm_t everyone;
-    ncclComm_t experts;  // the expert group, if that is neither everyone nor one rank
-    ncclComm_t replicas; // likewise, the ranks that hold the same experts
-    ncclComm_t exposed;  // the expert group again, if EXPOSED messages may take more SMs
+    ncclComm_t experts;  // the expert group, which has its own limit on SMs
+    ncclComm_t replicas; // the ranks that hold the same experts, if those are neither everyone nor one rank
 } nccl;
 
 #define NCCL(call) check_nccl(call)
@@ -32,7 +27,7 @@ static void check_nccl(ncclResult_t result) {
 }
 
 static void check_peers() {
-    for (ncclComm_t comm : {nccl.everyone, nccl.experts, nccl.replicas, nccl.exposed}) {
+    for (ncclComm_t comm : {nccl.everyone, nccl.experts, nccl.replicas}) {
         ncclResult_t state = ncclSuccess;
         if (comm) NCCL(ncclCommGetAsyncError(comm, &state));
         NCCL(state);
@@ -42,28 +37,25 @@ static void check_peers() {
 static void connect_ranks(Layout layout, CommSms sms) {
     ncclUniqueId id = {};
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.maxCTAs = (int)sms.hidden;
+    config.maxCTAs = (int)sms.weights;
     if (layout.rank == 0) NCCL(ncclGetUniqueId(&id));
     gpu.host.broadcast(&id, sizeof id);
     Watchdog watchdog("starting NCCL");
     NCCL(ncclCommInitRankConfig(&nccl.everyone, (int)layout.ranks, id, (int)layout.rank, &config));
-    if (layout.ep > 1 && layout.ep < layout.ranks) {
-        NCCL(ncclCommSplit(nccl.everyone, (int)expert_group(layout).first, (int)layout.rank, &nccl.experts, &config));
+    if (layout.ep > 1 && layout.ep < layout.ranks)
         NCCL(ncclCommSplit(nccl.everyone, (int)expert_replicas(layout).first, (int)layout.rank, &nccl.replicas,
                            &config));
-    }
-    if (sms.exposed > sms.hidden) {
-        config.maxCTAs = (int)sms.exposed;
-        NCCL(ncclCommSplit(nccl.everyone, (int)expert_group(layout).first, (int)layout.rank, &nccl.exposed, &config));
-    }
+    config.maxCTAs = (int)sms.tokens;
+    if (layout.ep > 1)
+        NCCL(ncclCommSplit(nccl.everyone, (int)expert_group(layout).first, (int)layout.rank, &nccl.experts, &config));
 
     nccl.ranks = layout.ranks;
     gpu.check_peers = check_peers;
-    gpu.comm_sms = sms.hidden;
+    gpu.comm_sms = sms;
 }
 
 static void disconnect_ranks() {
-    for (ncclComm_t comm : {nccl.exposed, nccl.replicas, nccl.experts, nccl.everyone})
+    for (ncclComm_t comm : {nccl.replicas, nccl.experts, nccl.everyone})
         if (comm) NCCL(ncclCommDestroy(comm));
 }
 
@@ -102,10 +94,9 @@ static void all_reduce(int *counts, size_t count) {
 }
 
 // Empty messages are posted too, as PyTorch does. Without them, NCCL before 2.28.7 may hang in a group across machines.
-static void post_transfer(Transfer transfer, size_t peer, Group g, Overlap overlap) {
-    ncclComm_t comm = overlap == EXPOSED && nccl.exposed ? nccl.exposed : comm_of(g);
-    NCCL(ncclSend(transfer.from, transfer.out, ncclChar, (int)peer, comm, gpu.comm));
-    NCCL(ncclRecv(transfer.to, transfer.in, ncclChar, (int)peer, comm, gpu.comm));
+static void post_transfer(Transfer transfer, size_t peer) {
+    NCCL(ncclSend(transfer.from, transfer.out, ncclChar, (int)peer, nccl.experts, gpu.comm));
+    NCCL(ncclRecv(transfer.to, transfer.in, ncclChar, (int)peer, nccl.experts, gpu.comm));
     *gpu.host.sent += transfer.out;
 }
 
@@ -117,20 +108,8 @@ static void reduce_scatter(float *, size_t, Group) {}
 static void all_gather(void *, size_t, Group) {}
 static void broadcast(float *, size_t, size_t, Group) {}
 static void all_reduce(int *, size_t) {}
-static void post_transfer(Transfer, size_t, Group, Overlap) {}
+static void post_transfer(Transfer, size_t) {}
 #endif
-
-// Posts one pass of an all-to-all, of tokens that have `width` elements each. The tokens that a rank sends to itself
-// are copied on its compute stream.
-template <class T>
-static void post_all_to_all(Direction direction, T *received, T *sent, size_t width, const Exchange &e, size_t pass,
-                            Overlap overlap) {
-    for (size_t peer = 0; peer < e.group.size; peer++) {
-        Transfer transfer = exchange_transfer(&e, pass, peer, direction, received, sent, width * sizeof(T));
-        if (peer == e.group.me) copy(transfer.to, transfer.from, transfer.in);
-        else post_transfer(transfer, peer, e.group, overlap);
-    }
-}
 
 // All that is posted from now on waits for the kernels that have been launched so far.
 static void comm_wait_for_compute() { stream_wait(gpu.comm, gpu.compute); }

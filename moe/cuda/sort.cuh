@@ -68,17 +68,17 @@ static __global__ void scan_counts_kernel(int *totals, int *counts, int chunks, 
 
 // Thread i returns the first place of key i. The first block also writes the offsets, and ranks the keys by their
 // totals.
-DEVICE int first_place(int *offsets, const int *totals, int num_keys, int alignment) {
+DEVICE int first_place(int *offsets, const int *totals, int num_keys, int alignment, int start) {
     const int key = threadIdx.x;
     const int total = key < num_keys ? totals[key] : 0;
     const int padded = (total + alignment - 1) / alignment * alignment;
     int end = lanes_prefix_sum(padded);
     const int of_warp = across_warps(__shfl_sync(ALL_LANES, end, WARP - 1), 0);
-    end += lanes_sum(lane() < warp() ? of_warp : 0);
+    end += start + lanes_sum(lane() < warp() ? of_warp : 0);
     if (blockIdx.x == 0 && key < num_keys) {
         int larger = 0;
         for (int other = 0; other < num_keys; other++) larger += totals[other] + (other < key) > total;
-        if (key == 0) offsets[0] = 0;
+        if (key == 0) offsets[0] = start;
         offsets[key + 1] = end;
         offsets[num_keys + 1 + larger] = key;
     }
@@ -87,7 +87,7 @@ DEVICE int first_place(int *offsets, const int *totals, int num_keys, int alignm
 
 template <class Put>
 static __global__ void place_items_kernel(Put put, int *offsets, const int *totals, const int *counts, Items items,
-                                          int num_keys, int alignment) {
+                                          int num_keys, int alignment, int start) {
     constexpr int CHUNK_WARPS = SORT_CHUNK / WARP;
     __shared__ int of_warp[CHUNK_WARPS][SORT_KEYS]; // each warp's count of each key, and then its first place for it
     const int key = items.key(items.own());
@@ -97,7 +97,7 @@ static __global__ void place_items_kernel(Put put, int *offsets, const int *tota
         UNROLLED for (auto &row : of_warp) row[threadIdx.x] = 0;
     }
     int next = threadIdx.x < num_keys ? counts[(size_t)threadIdx.x * gridDim.x + blockIdx.x] : 0;
-    next += first_place(offsets, totals, num_keys, alignment);
+    next += first_place(offsets, totals, num_keys, alignment, start);
     __syncthreads();
     if (key >= 0 && before == 0) of_warp[warp()][key] = __popc(same_key);
     __syncthreads();
@@ -113,16 +113,18 @@ static __global__ void place_items_kernel(Put put, int *offsets, const int *tota
 }
 
 // Items with key g get places offsets[g] to offsets[g + 1], and put(item, place) is called on the card for each. An
-// item that is left out gets the place -1. The offsets are multiples of `alignment`, so a key's last places may stay
-// empty. After the offsets come the keys themselves, from the commonest down.
+// item that is left out gets the place -1. The offsets begin at `start`, and are multiples of `alignment`, so a key's
+// last places may stay empty. After the offsets come the keys themselves, from the commonest down.
 template <class Put>
-static void sort_by_key(Put put, int *offsets, int *scratch, Items items, size_t num_keys, size_t alignment = 1) {
+static void sort_by_key(Put put, int *offsets, int *scratch, Items items, size_t num_keys, size_t alignment = 1,
+                        size_t start = 0) {
     const size_t chunks = sort_chunks(items.count);
     int *totals = scratch;
     int *counts = scratch + SORT_KEYS;
     launch(count_keys_kernel, chunks, SORT_CHUNK, counts, items, num_keys);
     launch(scan_counts_kernel, ceil_div(num_keys, WARPS), BLOCK, totals, counts, chunks, num_keys);
-    launch(place_items_kernel<Put>, chunks, SORT_CHUNK, put, offsets, totals, counts, items, num_keys, alignment);
+    launch(place_items_kernel<Put>, chunks, SORT_CHUNK, put, offsets, totals, counts, items, num_keys, alignment,
+           start);
 }
 
 struct PutInOrder {

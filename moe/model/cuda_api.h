@@ -3,12 +3,14 @@
 #include "moe/base/base.h"
 #include "moe/model/backend.h"
 #include "moe/model/config.h"
+#include "moe/model/dispatch.h"
 #include "moe/model/kernel_choices.h"
 #include "moe/model/plan.h"
 #include "moe/model/rope.h"
 #include "moe/model/sharding.h"
 
 enum { MAX_GPU_EXPERTS = 512, MAX_GPU_TOP_K = 16 };
+enum { MAX_GPU_EP = MAX_GPU_EXPERTS / EXCHANGE_CHUNKS }; // since destinations are sorted as experts are
 
 // When a kernel is being tried out, an error that has one of these phrases is not counted as that kernel's fault.
 #define CUDNN_DECLINES "cuDNN cannot take this shape on this card"
@@ -31,6 +33,9 @@ typedef struct {
     void (*die)(const char *message);
     // Copies rank 0's data to all ranks.
     void (*broadcast)(void *data, size_t bytes);
+    // The buffer has a piece of `bytes` for each rank. Each has filled in its own, and left the others zeroed.
+    void (*all_gather)(void *pieces, size_t bytes);
+    bool (*on_any_rank)(bool condition);
     // Starts a watchdog: `what` must end within the time limit. NULL says that it has ended.
     void (*watch)(const char *what);
     // Adds to a name's totals for --profile.
@@ -43,14 +48,21 @@ typedef struct {
 
 // How many SMs NCCL may take.
 typedef struct {
-    size_t hidden;  // while it overlaps with our kernels
-    size_t exposed; // for an all-to-all that overlaps with nothing
+    size_t weights; // for ZeRO-1's weights and gradients
+    size_t tokens;  // for the all-to-all
 } CommSms;
 
 // The milliseconds of each product under each tiling. They are 0 for a tiling that was not timed.
 typedef struct {
     double ms[NUM_TILINGS][NUM_PRODUCTS];
 } ExpertTimes;
+
+// What one rank finds in a trial all-to-all.
+typedef struct {
+    Text unavailable; // why it could not be tried, or ""; if one rank has a reason, all have
+    bool right;
+    double ms;
+} ExchangeTrial;
 
 // What the rest of the program can ask of the CUDA model.
 typedef struct {
@@ -66,6 +78,8 @@ typedef struct {
     ExpertTimes (*time_experts)(const Plan *plan);
     // Returns the milliseconds of one layer's attention, forward and backward. It dies if cuDNN's results are wrong.
     double (*time_attention)(const Plan *plan);
+    // Sends a message of `bytes` to each peer in the expert group. All ranks call it together.
+    ExchangeTrial (*try_exchange)(ExchangeChoice transport, Layout layout, size_t bytes);
 
     bool cudnn; // this build has cuDNN
     Backend backend;

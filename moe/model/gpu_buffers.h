@@ -32,17 +32,19 @@ typedef struct {
     Capacity capacity;
     size_t rows;     // with each expert's padding
     size_t sent;     // the tokens that it sends, which are none without --ep
-    size_t received; // and those that it receives in one pass
+    size_t received; // and those that it holds of other ranks
 } RowSizes;
 
 static inline RowSizes row_sizes(const Plan *plan) {
     const size_t N = plan->micro_batch * plan->seq_len;
     const size_t ep = plan->layout.ep;
     const Capacity capacity = exchange_capacity(&plan->config, ep, N);
+    const size_t runs = ep > 1 ? 1 + EXCHANGE_CHUNKS : 1; // its own rows and those of each pass are padded apart
+    const size_t groups = runs * plan->config.experts / ep;
     return (RowSizes){.capacity = capacity,
-                      .rows = padded_rows(capacity.rows, plan->config.experts / ep, row_alignment(plan->kernels.gemm)),
-                      .sent = ep > 1 ? N * capacity.fan_out : 0,
-                      .received = ep > 1 ? capacity.received : 0};
+                      .rows = padded_rows(capacity.rows, groups, row_alignment(plan->kernels.gemm)),
+                      .sent = N * capacity.fan_out,
+                      .received = capacity.received};
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -114,7 +116,7 @@ static inline bool layers_share_activations(const Plan *plan) { return plan->rec
     X(l.routing.counts,       4,    FOR_ACTIVATIONS, moe,                         B * E)                             \
     /* The experts */                                                                                                \
     X(l.rows.offsets,         4,    FOR_ACTIVATIONS, own_rows,                    offsets_size(E / ep))              \
-    X(l.rows.of_slot,         4,    FOR_ACTIVATIONS, own_rows,                    sizes.capacity.received * K)       \
+    X(l.rows.of_slot,         4,    FOR_ACTIVATIONS, own_rows,                    N * K)                             \
     X(l.rows.token,           4,    FOR_ACTIVATIONS, own_rows,                    R)                                 \
     X(l.rows.gate,            4,    FOR_ACTIVATIONS, own_rows,                    R)                                 \
     X(l.expert_h,             2,    FOR_ACTIVATIONS, own_rows,                    R * 2 * c->expert_dim)             \
@@ -126,9 +128,11 @@ static inline bool layers_share_activations(const Plan *plan) { return plan->rec
     X(l.kv_latent,            2,    FOR_ACTIVATIONS, own,                         N * c->kv_rank)                    \
     X(l.kv_normed,            2,    FOR_ACTIVATIONS, own,                         N * c->kv_rank)                    \
     /* Expert parallelism */                                                                                         \
-    X(l.by_rank.offsets,      4,    FOR_ACTIVATIONS, own_rows,                    offsets_size(ep))                  \
+    X(l.by_rank.offsets,      4,    FOR_ACTIVATIONS, own_rows,                    offsets_size(destinations))        \
     X(l.by_rank.token,        4,    FOR_ACTIVATIONS, own_rows,                    sizes.sent)                        \
     X(l.by_rank.of_slot,      4,    FOR_ACTIVATIONS, own_rows,                    sizes.sent)                        \
+    X(l.received_offsets,     4,    FOR_ACTIVATIONS, own_rows && ep > 1,          chunks * offsets_size(E / ep))     \
+    X(l.received_of_slot,     4,    FOR_ACTIVATIONS, own_rows,                    sizes.received * K)                \
     X(l.received_x,           2,    FOR_ACTIVATIONS, own_rows,                    sizes.received * C)
 // clang-format on
 
@@ -137,6 +141,7 @@ static inline BufferList layer_buffers(const Plan *plan, size_t layer) {
     const RowSizes sizes = row_sizes(plan);
     const size_t B = plan->micro_batch, T = plan->seq_len, N = B * T, R = sizes.rows;
     const size_t C = c->dim, E = c->experts, K = c->top_k, ep = plan->layout.ep;
+    const size_t chunks = EXCHANGE_CHUNKS, destinations = destination_count(ep);
     const bool share = layers_share_activations(plan);
     const size_t M = share ? widest_mlp(c) : mlp_width(c, layer);
     const bool moe = is_moe_layer(c, layer);
@@ -210,7 +215,8 @@ enum { TOTAL = sizeof(GpuTotals) };
     X(s.muon.squares,         4,     FOR_SCRATCH,     true,            muon.matrices * MUON_NORM_PARTS) \
     /* Expert parallelism */                                                                            \
     X(s.destinations,         4,     FOR_SCRATCH,     true,            sent)                            \
-    X(s.traffic,              8,     FOR_SCRATCH,     ep > 1,          ep * ep)                         \
+    X(s.traffic,              8,     FOR_SCRATCH,     ep > 1,          ep * destination_count(ep))      \
+    X(s.own_ids,              4,     FOR_SCRATCH,     ep > 1,          N * K)                           \
     X(s.sent.x,               2,     FOR_SCRATCH,     true,            sent * C)                        \
     X(s.sent.gates,           4,     FOR_SCRATCH,     true,            sent * K)                        \
     X(s.sent.ids,             4,     FOR_SCRATCH,     true,            sent * K)                        \

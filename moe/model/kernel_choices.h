@@ -5,6 +5,9 @@
 typedef enum { GEMM_AUTO, GEMM_MMA, GEMM_CUBLAS, GEMM_WGMMA } GemmChoice;
 typedef enum { ATTENTION_AUTO, ATTENTION_MMA, ATTENTION_CUDNN } AttentionChoice;
 
+// The values of --exchange, which give the same bits.
+typedef enum { EXCHANGE_AUTO, EXCHANGE_NCCL, EXCHANGE_COPY } ExchangeChoice;
+
 static inline const char *gemm_name(GemmChoice gemm) {
     return gemm == GEMM_CUBLAS ? "cublas" : gemm == GEMM_WGMMA ? "wgmma" : "mma";
 }
@@ -59,4 +62,5 @@ typedef struct {
     GemmChoice gemm;
     Tiling tiling[NUM_PRODUCTS];
     AttentionChoice attention;
+    ExchangeChoice exchange; // it stays EXCHANGE_AUTO if no tokens travel
 } Kernels;

@@ -12,8 +12,9 @@
 enum { DATA_TAG, ERROR_TAG };
 enum { MAX_MESSAGE_BYTES = 1 << 30 }; // MPI counts in ints, so a longer message is sent in parts
 
-// The sends and receives that have been posted and are not yet known to be complete.
+// The sends and receives that have been posted since all were last complete, and how many of the first are complete.
 static ARRAY_OF(MPI_Request) mpi_requests;
+static size_t mpi_completed;
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Errors
@@ -78,23 +79,35 @@ static void mpi_receive(void *data, size_t bytes, size_t from) {
 // MPI makes progress on posted messages only while it is being called. A long computation therefore calls this now and
 // then, so that communication overlaps with it.
 static void advance_messages(void) {
-    if (!mpi_requests.count) return;
-    int all_done = 0;
-    MPI_Testall((int)mpi_requests.count, mpi_requests.at, &all_done, MPI_STATUSES_IGNORE);
-    if (all_done) mpi_requests.count = 0;
+    while (mpi_completed < mpi_requests.count) {
+        int done = 0;
+        MPI_Test(&mpi_requests.at[mpi_completed], &done, MPI_STATUS_IGNORE);
+        if (!done) return;
+        mpi_completed++;
+    }
 }
 
-// Returns once all posted messages are complete. Those on sockets are complete as soon as they are posted.
-static void wait_for_messages(void) {
-    if (!mpi_requests.count) return;
+// Counts the messages that have been posted since the last wait_for_messages.
+static size_t messages_posted(void) { return mpi_requests.count; }
+
+// Returns once the first `count` of those are complete. The later ones stay in flight.
+static void wait_for_first_messages(size_t count) {
+    if (mpi_completed >= count) return;
     const double start = now();
     advance_messages();
-    while (mpi_requests.count) {
+    while (mpi_completed < count) {
         if (world.rank == 0) abort_if_a_rank_failed();
         sched_yield(); // the rank that we wait for may need this core
         advance_messages();
     }
     world.waited += now() - start;
+}
+
+// Returns once all posted messages are complete. Those on sockets are complete as soon as they are posted.
+static void wait_for_messages(void) {
+    wait_for_first_messages(mpi_requests.count);
+    mpi_requests.count = 0;
+    mpi_completed = 0;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -138,6 +151,8 @@ static void mpi_send(const void *data, size_t bytes, size_t to) {
 
 static void mpi_receive(void *data, size_t bytes, size_t from) { mpi_send(data, bytes, from); }
 static void advance_messages(void) {}
+static size_t messages_posted(void) { return 0; }
+static void wait_for_first_messages(size_t count) { (void)count; }
 static void wait_for_messages(void) {}
 static void mpi_finish(void) {}
 #endif

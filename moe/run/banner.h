@@ -81,22 +81,29 @@ static void print_tilings(const Kernels *kernels) {
     putchar('\n');
 }
 
+static void print_comm_sms(const DeviceSetup *s) {
+    printf("SMs         at most %zu of %zu for NCCL, in a step's first forward and last backward pass\n",
+           s->comm_sms.weights, s->card.sms);
+    if (s->plan.kernels.exchange == EXCHANGE_NCCL)
+        printf("exchange    nccl: at most %zu SMs move the tokens, while the experts run\n", s->comm_sms.tokens);
+    if (s->plan.kernels.exchange == EXCHANGE_COPY)
+        puts("exchange    copy: the copy engines move the tokens, and take no SMs");
+}
+
 static void print_gpu(const Run *run) {
     const Card *card = &run->setup.card;
     const Plan *plan = &run->setup.plan;
-    const CommSms sms = run->setup.comm_sms;
     printf("device      cuda: %s, sm_%zu, bf16", card->name, card->arch);
     if (plan->config.experts) printf(", experts by %s", gemm_name(plan->kernels.gemm));
     printf(", attention by %s", attention_name(plan->kernels.attention));
     if (isnan(run->output.log.peak)) puts("; for MFU, give --peak-tflops");
     else printf(", peak %.0f TFLOP/s%s\n", run->options.peak_tflops, world.ranks > 1 ? " a rank" : "");
     if (plan->config.experts && plan->kernels.gemm != GEMM_CUBLAS) print_tilings(&plan->kernels);
-    if (world.ranks > 1)
-        printf("SMs         at most %zu of %zu for NCCL while it runs%s\n", sms.hidden, card->sms,
-               sms.exposed > sms.hidden ? text(", or %zu when nothing runs beside it", sms.exposed).s : "");
+    if (world.ranks > 1) print_comm_sms(&run->setup);
     printf("checked     one small step against the CPU model, and chose the kernels, in %.2f s\n",
            run->setup.check_seconds);
-    printf("%s%s%s", run->setup.passed_over.wgmma.s, run->setup.passed_over.mma.s, run->setup.passed_over.cudnn.s);
+    const PassedOver *losers = &run->setup.passed_over;
+    printf("%s%s%s%s", losers->wgmma.s, losers->mma.s, losers->cudnn.s, losers->copy.s);
     if (!plan->roomy)
         puts("note        the card's memory is nearly full, so the kernels that need the least are preferred to the "
              "fastest");

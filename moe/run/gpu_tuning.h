@@ -21,6 +21,7 @@ static bool gemm_is_pinned(const Options *o) { return was_typed(o, &o->gemm) && 
 static bool attention_is_pinned(const Options *o) {
     return was_typed(o, &o->attention) && o->attention != ATTENTION_AUTO;
 }
+static bool exchange_is_pinned(const Options *o) { return was_typed(o, &o->exchange) && o->exchange != EXCHANGE_AUTO; }
 
 // Whether the run has already trained on this kind of card. All ranks call this together.
 static bool resumes_on_such_a_card(const SavedRun *saved, const Card *card) {
@@ -119,7 +120,7 @@ static void vote(Verdict *v) {
 
 // The banner's line for each kernel that was passed over, or "".
 typedef struct {
-    Text wgmma, mma, cudnn;
+    Text wgmma, mma, cudnn, copy;
 } PassedOver;
 
 static Text failure_line(const char *flag, const char *name, const char *why) {
@@ -185,8 +186,9 @@ static Kernels choose_kernels(PassedOver *passed_over, const Options *o, Kernels
     return chosen;
 }
 
-// Returns the flags with --gemm and --attention naming what really runs, since a run saves them. Only a pinned kernel
-// counts as typed, so that a resume does not take a choice of ours for the user's. `card` is NULL on a CPU.
+// Returns the flags with --gemm, --attention and --exchange naming what really runs, since a run saves them. Only a
+// pinned kernel counts as typed, so that a resume does not take a choice of ours for the user's. `card` is NULL on a
+// CPU.
 static Options with_kernels(Options o, const Plan *plan, const Card *card) {
     const bool uses_gemm = card && o.model.experts;
     const bool gemm_gave_way = uses_gemm && o.gemm != plan->kernels.gemm; // as a pinned mma may, to cuBLAS
@@ -199,6 +201,10 @@ static Options with_kernels(Options o, const Plan *plan, const Card *card) {
         o.attention = ATTENTION_AUTO;
     }
     if (card && o.steps) o.attention = plan->kernels.attention;
+    if (!exchange_is_pinned(&o)) {
+        o.source[row_of_field(&o, &o.exchange)] = FROM_DEFAULT;
+        o.exchange = plan->kernels.exchange;
+    }
     snprintf(o.kernels_chosen_on, sizeof o.kernels_chosen_on, "%s", card ? card->name : "");
     o.memory_was_tight = card && !plan->roomy;
     return o;

@@ -204,7 +204,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
         check_disk(o, &run->setup.plan, o->out ? o->out : "runs", saves_to_come(o, run->progress.step, total_peak));
 
     // 6. The model on its device
-    if (run->setup.device == DEVICE_CUDA) run->setup = start_gpu(run->setup, o, cpu);
+    if (run->setup.device == DEVICE_CUDA) run->setup = start_gpu(run->setup, o, &run->ranks, cpu);
     create_model(run);
     load_weights(run->device, &run->model, o->seed, run->progress.step);
     if (o->steps) on_stop_signals(on_signal);

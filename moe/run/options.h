@@ -46,6 +46,7 @@ typedef struct {
     PrecisionChoice precision;
     GemmChoice gemm;
     AttentionChoice attention;
+    ExchangeChoice exchange;
     bool resume, new_data, doc_mask, chat, no_shuffle, no_save, recompute, profile, dry_run, help, version;
 
     Source source[MAX_OPTIONS]; // for each row of the table
@@ -134,11 +135,13 @@ static const Flag option_table[] = {
                        .on_resume = NOT_INHERITED},
     {"ep",             COUNT,  AT(ep),            "1",     "ranks in each group that shares out the experts", 1, 1 << 14,
                        .on_resume = FITTED_TO_RANKS},
-    {"comm-sms",       COUNT,  AT(comm_sms),      "8",     "most SMs that NCCL may take, as a power of two; if not given, 32 while nothing else runs", 1, 1024},
+    {"comm-sms",       COUNT,  AT(comm_sms),      "8",     "most SMs that NCCL may take, as a power of two; if not given, 16 for tokens", 1, 1024},
     {"gemm",           CHOICE, AT(gemm),          "auto",  "a GPU's kernel for the experts; auto tries wgmma on Hopper, else mma",
                        .choices = "auto|mma|cublas|wgmma"},
     {"attention",      CHOICE, AT(attention),     "auto",  "a GPU's kernel for attention; auto tries cudnn if the build has it, else mma",
                        .choices = "auto|mma|cudnn"},
+    {"exchange",       CHOICE, AT(exchange),      "auto",  "what moves tokens between GPUs; auto tries the copy engines, else NCCL",
+                       .choices = "auto|nccl|copy"},
     {"recompute",      SWITCH, AT(recompute),     "false", "redo each layer's forward pass in backward, to save memory"},
     {"peak-tflops",    REAL,   AT(peak_tflops),   "auto",  "a rank's speed, of which MFU is a fraction; auto measures a CPU and looks up a GPU", 1e-6, 1e6,
                        .on_resume = NOT_INHERITED},

@@ -4,6 +4,7 @@
 #include "moe/cpu/profile.h"
 #include "moe/model/cuda_api.h"
 #include "moe/run/check_flags.h"
+#include "moe/run/exchange_choice.h"
 #include "moe/run/gpu_check.h"
 #include "moe/run/gpu_tuning.h"
 #include "moe/run/peak_speed.h"
@@ -80,9 +81,17 @@ static void check_one_rank_a_gpu(const Ranks *ranks) {
 
 static void die_with(const char *message) { die("%s", message); }
 
+// Where only one rank has filled in a piece, the sum over the ranks is that piece.
+static void all_gather_by_sum(void *pieces, size_t bytes) {
+    assert(bytes % 8 == 0);
+    sum_words(pieces, world.ranks * bytes / 8, SUM_COUNTS);
+}
+
 static Card open_own_card(void) {
     return cuda_model()->open((Host){.die = die_with,
                                      .broadcast = broadcast,
+                                     .all_gather = all_gather_by_sum,
+                                     .on_any_rank = on_any_rank,
                                      .watch = watch,
                                      .charge = profile_charge,
                                      .waited = &world.waited,
@@ -105,6 +114,7 @@ static Text gpu_adapter_problem(const Options *o, const SavedRun *saved) {
 // Returns why no GPU can run the model, or "". Its remedy changes flags only if the weights are fresh.
 static Text gpu_model_problem(const Options *o, const SavedRun *saved) {
     if (o->precision == PRECISION_FP32) return text("a GPU multiplies only in bf16; use --precision auto");
+    if (o->ep > MAX_GPU_EP) return text("an expert group has at most %d GPUs; lower --ep", MAX_GPU_EP);
     const Text problem = gpu_shape_problem(&o->model);
     if (!*problem.s) return gpu_adapter_problem(o, saved);
     if (o->init || saved->has_checkpoint) return text("%.*s; take another model", cause_length(problem), problem.s);
@@ -209,25 +219,28 @@ static size_t sms_up_to(const Card *card, size_t limit) {
     return sms;
 }
 
-// An exchange of tokens with nothing running beside it may take more SMs, unless --comm-sms was typed.
+// Tokens are far more bytes than weights and gradients, so NCCL gets more SMs for them, unless --comm-sms was typed.
 static CommSms comm_sms(const Options *o, const Card *card) {
-    const size_t hidden = sms_up_to(card, o->comm_sms);
-    const size_t exposed = least_over_ranks(sms_up_to(card, 32));
-    const bool lifted = !on_any_rank(was_typed(o, &o->comm_sms)) && o->ep > 1;
-    return (CommSms){.hidden = hidden, .exposed = lifted ? max_size(exposed, hidden) : hidden};
+    const size_t weights = sms_up_to(card, o->comm_sms);
+    const size_t more = least_over_ranks(sms_up_to(card, 16));
+    const bool typed = on_any_rank(was_typed(o, &o->comm_sms));
+    return (CommSms){.weights = weights, .tokens = typed ? weights : max_size(more, weights)};
 }
 
-// Connects the ranks through NCCL, and checks one small step against the CPU model. If the numbers are wrong, the
-// experts' kernel falls back from wgmma to mma and then to cuBLAS, so the result may have other kernels than `s` had.
-static DeviceSetup start_gpu(DeviceSetup s, const Options *o, const Backend *cpu) {
+// Connects the ranks, chooses how their tokens travel, and checks one small step against the CPU model. If the numbers
+// are wrong, the experts' kernel falls back from wgmma to mma and then to cuBLAS, so the result may have other kernels
+// than `s` had.
+static DeviceSetup start_gpu(DeviceSetup s, const Options *o, const Ranks *ranks, const Backend *cpu) {
     profile.by_device = true;
     barrier(); // any rank may still refuse the run, or be slow to read its data
     s.comm_sms = comm_sms(o, &s.card);
     if (world.ranks > 1) cuda_model()->connect(s.plan.layout, s.comm_sms);
 
-    // cuDNN has already been compared with our own attention. So this checks ours, which evaluation and sampling use.
     const double start = now();
     Kernels *kernels = &s.plan.kernels;
+    kernels->exchange = choose_exchange(&s.passed_over.copy, o, &s.plan, ranks);
+
+    // cuDNN has already been compared with our own attention. So this checks ours, which evaluation and sampling use.
     const AttentionChoice attention = kernels->attention;
     kernels->attention = ATTENTION_MMA;
     Text wrong = check_gpu(s.backend, cpu, &s.plan);

@@ -138,8 +138,11 @@ static void check_same_flags(const Options *o) {
     if (!same_as_rank_0(weights))
         die("--mix has other weights here than on rank 0; start all ranks with the same flags");
     // These act differently when typed, even with the value that they would have had anyway.
-    if (!same_as_rank_0(was_typed(o, &o->gemm) + 2U * was_typed(o, &o->attention) + 4U * was_typed(o, &o->micro_batch)))
-        die("--gemm, --attention or --micro-batch is given to only some ranks; start all ranks with the same flags");
+    const void *const fields[] = {&o->gemm, &o->attention, &o->exchange, &o->micro_batch};
+    for (size_t i = 0; i < LENGTH(fields); i++)
+        if (!same_as_rank_0(was_typed(o, fields[i])))
+            die("--%s is given to only some ranks; start all ranks with the same flags",
+                option_table[row_of_field(o, fields[i])].name);
 }
 
 // This covers what a config.json sets and no flag does.

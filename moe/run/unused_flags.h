@@ -115,7 +115,8 @@ static void warn_of_unused_flags(const Run *run) {
         {"warmup",                         has_trained && changes_a_past_warmup(run),     "after the warm-up has ended"},
         {"seed",                           !uses_seed,                                    "when no weights, order of data or sample are drawn at random"},
 
-        {"gemm|attention|comm-sms",        !on_gpu,                                       "on a CPU"},
+        {"gemm|attention|exchange|comm-sms", !on_gpu,                                     "on a CPU"},
+        {"exchange",                       o->ep == 1,                                    "under --ep 1, where no tokens travel"},
         {"comm-sms",                       world.ranks == 1,                              "on a single GPU"},
         {"micro-batch",                    run->typed.micro_batch != AUTO && run->typed.micro_batch > o->micro_batch,
                                                                                           "beyond a rank's share of --batch"},

@@ -145,3 +145,9 @@ def test_counts_of_ranks(tmp_path):
     sent = {totals["rank"]: totals["bytes_sent"] for totals in counts("libraries", "nccl_collectives", tmp_path)}
     shared = 2 * 36 * 3 // 4 + 3 * 4 + 3 * 8 + 3 * 8 + 2  # all-reduces, all-to-all, scatter, gather, and the pair's
     assert sent == {rank: shared + 4 * (6 - rank) + (3 * 32 if rank == 2 else 0) for rank in range(4)}
+
+
+def test_work_that_is_free_to_run_beside_an_exchange(tmp_path):
+    """Of three products, one comes before the copies, one is unordered with them, and one waits for them."""
+    exchanges = [totals["exchanges"] for totals in counts("peer_faults", "overlap", tmp_path)]
+    assert sorted(exchanges, key=len) == [[], [{"bytes": 2 * 64, "flops_beside": 2 * (2 * 16 * 8 * 16)}]]

@@ -92,7 +92,7 @@ static ExampleRank routed_rank(size_t me, size_t ep) {
                            .gates = new_buffer(),
                            .counts = new_buffer()},
                .rows = new_rows(EXPERTS / ep),
-               .by_rank = new_rows(ep)};
+               .by_rank = new_rows(destination_count(ep))};
     ModelScratch s = {.a = new_buffer(),
                       .dh = new_buffer(),
                       .dgate_parts = new_buffer(),
@@ -100,6 +100,7 @@ static ExampleRank routed_rank(size_t me, size_t ep) {
                       .dgates = new_buffer(),
                       .dlogits = new_buffer(),
                       .destinations = new_buffer(),
+                      .own_ids = new_buffer(),
                       .sent = new_token_buffers(),
                       .received = new_token_buffers()};
     linear_forward(l.routing.logits, NULL, l.mlp_in, (Parameter){.data = (float *)router_weights}, N, EXPERTS, DIM);
@@ -192,7 +193,8 @@ static void show_sort(const Layer *l) {
 
 static void show_forward(Model *m, Layer *l, float *out) {
     TokenBuffers in = {.x = l->mlp_in, .gates = l->routing.gates, .ids = l->routing.ids};
-    routed_forward(m, l, out, NULL, in, NUM_TOKENS);
+    routed_up(m, l, &l->rows, in, NUM_TOKENS);
+    routed_down(m, l, &l->rows, out, NULL, NUM_TOKENS);
     show_sort(l);
 
     printf("row  expert  token%8s%14s%8s%20s\n", "gate", "h1    h3", "a", "y");
@@ -220,8 +222,8 @@ static void show_backward(Model *m, Layer *l) {
     float *dout = new_buffer();
     float *dx = new_buffer();
     for (size_t i = 0; i < LENGTH(inputs); i++) dout[i] = 1;
-    routed_backward_input(m, l, dx, NULL, m->s.dgates, dout, NUM_TOKENS);
-    routed_backward_weights(m, l, dout, l->mlp_in);
+    routed_backward_input(m, l, &l->rows, dx, NULL, m->s.dgates, dout, NUM_TOKENS);
+    routed_backward_weights(m, l, &l->rows, dout, l->mlp_in);
     router_backward(m->s.dlogits, m->s.dgates, l->routing, 0, 0, 1, NUM_TOKENS, &layer_shape);
     linear_backward(dx, dx, m->s.dlogits, l->mlp_in, (Parameter){.data = (float *)router_weights}, NUM_TOKENS, EXPERTS,
                     DIM);
@@ -249,26 +251,27 @@ static void show_backward(Model *m, Layer *l) {
 // ---------------------------------------------------------------------------------------------------------------------
 // On two ranks
 
-// Does for all ranks what post_all_to_all does for one. `received` and `sent` have each rank's buffer.
+// Does for both ranks and all passes what post_all_to_all does for one.
 static void all_to_all_by_copying(Direction direction, void *received[EP], void *sent[EP], size_t width,
                                   const Exchange plans[EP]) {
-    const size_t bytes = width * sizeof(float);
-    for (size_t from = 0; from < EP; from++)
-        for (size_t to = 0; to < EP; to++) {
-            Transfer send = exchange_transfer(&plans[from], 0, to, direction, received[from], sent[from], bytes);
-            Transfer receive = exchange_transfer(&plans[to], 0, from, direction, received[to], sent[to], bytes);
-            assert(send.out == receive.in);
-            memcpy(receive.to, send.from, send.out);
+    for (size_t pass = 0; pass < plans->passes; pass++)
+        for (size_t from = 0; from < EP; from++) {
+            const size_t to = 1 - from;
+            const Payload payload = {
+                .received = received[from], .sent = sent[from], .token_bytes = width * sizeof(float)};
+            const Transfer transfer = exchange_transfer(&plans[from], pass, to, direction, payload);
+            char *target = direction == DISPATCH ? received[to] : sent[to];
+            memcpy(target + transfer.lands_at, transfer.from, transfer.out);
         }
 }
 
 static void show_traffic(const ExampleRank ranks[EP], const Traffic *traffic) {
-    puts("from  to  tokens  rows  which");
+    puts("from  chunk  to  rows  tokens sent");
     for (size_t from = 0; from < EP; from++)
-        for (size_t to = 0; to < EP; to++) {
-            const Traffic t = traffic[from * EP + to];
+        for (size_t to = 0; to < destination_count(EP); to++) {
+            const Traffic t = traffic[from * destination_count(EP) + to];
             const int *offsets = ranks[from].layer.by_rank.offsets;
-            printf("%4zu%4zu%8d%6d ", from, to, t.tokens, t.rows);
+            printf("%4zu%7zu%4zu%6d%3d", from, to / EP, to % EP, t.rows, t.tokens);
             for (int i = offsets[to]; i < offsets[to + 1]; i++)
                 printf(" %s", word_of(ranks[from].model.s.sent.x + (size_t)i * DIM));
             puts("");
@@ -276,27 +279,45 @@ static void show_traffic(const ExampleRank ranks[EP], const Traffic *traffic) {
     puts("");
 }
 
-// These are the steps of ep_forward, with the two ranks in lockstep.
+// Runs a rank's experts on some tokens, and prints a line for each.
+static void show_experts(ExampleRank *rank, size_t me, const char *work, float *out, TokenBuffers in, Slice tokens) {
+    in = (TokenBuffers){
+        .x = in.x + tokens.first * DIM, .gates = in.gates + tokens.first * TOP_K, .ids = in.ids + tokens.first * TOP_K};
+    out += tokens.first * DIM;
+    routed_up(&rank->model, &rank->layer, &rank->layer.rows, in, tokens.count);
+    routed_down(&rank->model, &rank->layer, &rank->layer.rows, out, NULL, tokens.count);
+    for (size_t i = 0; i < tokens.count; i++) {
+        printf("%4zu  %-7s %-5s", me, work, word_of(in.x + i * DIM));
+        print_ints(in.ids, i, TOP_K);
+        print_floats(in.gates, i, TOP_K);
+        print_floats(out, i, DIM);
+        puts("");
+    }
+}
+
+// These are the steps of ep_forward, with the two ranks in lockstep, and nothing overlapped.
 static void show_expert_parallelism(void) {
     const size_t N = NUM_TOKENS / EP;
     const Capacity capacity = exchange_capacity(&layer_shape, EP, N);
     ExampleRank ranks[EP];
-    Traffic traffic[EP * EP];
+    Group groups[EP];
+    Traffic traffic[EP * EXCHANGE_CHUNKS * EP];
     for (size_t me = 0; me < EP; me++) {
         ranks[me] = routed_rank(me, EP);
+        groups[me] = expert_group((Layout){.ranks = EP, .rank = me, .ep = EP});
         Model *m = &ranks[me].model;
         Layer *l = &ranks[me].layer;
-        find_destinations(m->s.destinations, traffic + me * EP, l->routing.ids, N, TOP_K, l->rows.experts, EP);
+        const Sender sender = sender_of(&layer_shape, groups[me], N);
+        find_destinations(m->s.destinations, m->s.own_ids, traffic + me * destination_count(EP), l->routing.ids,
+                          sender);
         sort_rows(&l->by_rank, m->s.destinations, NULL, N, capacity.fan_out);
-        pack_tokens(m, l);
+        pack_tokens(m, l, sender);
     }
     show_traffic(ranks, traffic);
 
-    Exchange plans[EP];
-    for (size_t me = 0; me < EP; me++) {
-        plans[me] = exchange_plan(expert_group((Layout){.ranks = EP, .rank = me, .ep = EP}), traffic, capacity);
-        assert(plans[me].passes == 1);
-    }
+    const Exchange plans[EP] = {exchange_plan(groups[0], traffic, capacity),
+                                exchange_plan(groups[1], traffic, capacity)};
+    assert(!plans->ring);
     const ModelScratch *s0 = &ranks[0].model.s;
     const ModelScratch *s1 = &ranks[1].model.s;
     void *sent_x[EP] = {s0->sent.x, s1->sent.x};
@@ -306,30 +327,26 @@ static void show_expert_parallelism(void) {
     all_to_all_by_copying(DISPATCH, (void *[]){s0->received.gates, s1->received.gates},
                           (void *[]){s0->sent.gates, s1->sent.gates}, TOP_K, plans);
 
-    void *results[EP];
-    printf("rank  received%8s%14s%20s\n", "ids", "gates", "sent back");
+    void *results[EP] = {new_buffer(), new_buffer()};
+    float *outs[EP] = {new_buffer(), new_buffer()};
+    printf("rank  work    token%8s%14s%20s\n", "ids", "gates", "sum of its rows");
     for (size_t me = 0; me < EP; me++) {
-        const TokenBuffers in = ranks[me].model.s.received;
-        const size_t count = exchange_received_tokens(&plans[me], 0);
-        results[me] = new_buffer();
-        routed_forward(&ranks[me].model, &ranks[me].layer, results[me], NULL, in, count);
-        for (size_t i = 0; i < count; i++) {
-            printf("%4zu  %-8s", me, word_of(in.x + i * DIM));
-            print_ints(in.ids, i, TOP_K);
-            print_floats(in.gates, i, TOP_K);
-            print_floats(results[me], i, DIM);
-            puts("");
-        }
+        ExampleRank *rank = &ranks[me];
+        const TokenBuffers own = {
+            .x = rank->layer.mlp_in, .gates = rank->layer.routing.gates, .ids = rank->model.s.own_ids};
+        show_experts(rank, me, "own", outs[me], own, (Slice){.first = 0, .count = N});
+        for (size_t pass = 0; pass < plans->passes; pass++)
+            show_experts(rank, me, text("pass %zu", pass).s, results[me], rank->model.s.received,
+                         arrival_of(&plans[me], pass).tokens);
     }
 
     all_to_all_by_copying(COMBINE, results, sent_x, DIM, plans);
     printf("\nrank  token%20s\n", "out");
     for (size_t me = 0; me < EP; me++) {
-        float *out = new_buffer();
-        combine(out, NULL, sent_x[me], ranks[me].layer.by_rank.of_slot, N, capacity.fan_out, DIM);
+        combine(outs[me], outs[me], sent_x[me], ranks[me].layer.by_rank.of_slot, N, capacity.fan_out, DIM);
         for (size_t n = 0; n < N; n++) {
             printf("%4zu  %-5s", me, words[me * N + n]);
-            print_floats(out, n, DIM);
+            print_floats(outs[me], n, DIM);
             puts("");
         }
     }

@@ -34,24 +34,60 @@ TEST(every_element_has_one_owner) {
     }
 }
 
-// Each token chooses K of the first `among` experts, and must be sent once to each rank that has any of them.
-static void random_traffic(Traffic *ours, size_t N, size_t among, const Config *c, size_t ep) {
-    size_t K = c->top_k, F = min_size(K, ep), local = c->experts / ep;
+// Each token chooses K of the first `among` experts, and must be sent once to each other rank that has any of them.
+static void random_traffic(Traffic *ours, size_t N, size_t among, const Config *c, Group group) {
+    const size_t K = c->top_k, ep = group.size, F = min_size(K, ep - 1), local = c->experts / ep;
     int *ids = take(N * K, sizeof *ids);
+    int *own_ids = take(N * K, sizeof *own_ids);
     int *destinations = take(N * F, sizeof *destinations);
     for (size_t n = 0; n < N; n++) top_k(ids + n * K, random_floats(among), among, K);
-    find_destinations(destinations, ours, ids, N, K, local, ep);
-    for (size_t peer = 0; peer < ep; peer++) {
+    find_destinations(destinations, own_ids, ours, ids, sender_of(c, group, N));
+    for (size_t slot = 0; slot < N * K; slot++)
+        CHECK(own_ids[slot] == ((size_t)ids[slot] / local == group.me ? ids[slot] % (int)local : -1));
+    for (size_t to = 0; to < 2 * ep; to++) {
         Traffic want = {0, 0};
         for (size_t n = 0; n < N; n++) {
             int rows = 0, trips = 0;
-            for (size_t k = 0; k < K; k++) rows += (size_t)ids[n * K + k] / local == peer;
-            for (size_t f = 0; f < F; f++) trips += destinations[n * F + f] == (int)peer;
-            CHECK(trips == (rows > 0));
+            const size_t chunk = n >= ceil_div(N, 2);
+            for (size_t k = 0; k < K; k++) rows += chunk * ep + (size_t)ids[n * K + k] / local == to;
+            for (size_t f = 0; f < F; f++) trips += destinations[n * F + f] == (int)to;
+            CHECK(trips == (rows > 0 && to % ep != group.me));
             want.tokens += trips;
             want.rows += rows;
         }
-        CHECK(ours[peer].tokens == want.tokens && ours[peer].rows == want.rows);
+        CHECK(ours[to].tokens == want.tokens && ours[to].rows == want.rows);
+    }
+}
+
+// Every token that is sent arrives once, and the passes that a rank holds at a time lie end to end within its buffers.
+static void check_passes(const Traffic *traffic, size_t ep, size_t N, Capacity room) {
+    int *deliveries = take(ep * N * room.fan_out, sizeof *deliveries);
+    for (size_t to = 0; to < ep; to++) {
+        const Exchange e = exchange_plan((Group){.first = 0, .stride = 1, .size = ep, .me = to}, traffic, room);
+        size_t tokens = 0, rows = own_row_count(&e), all_rows = rows;
+        for (size_t pass = 0; pass < e.passes; pass++) {
+            if (e.ring) tokens = 0;
+            if (e.ring) rows = own_row_count(&e);
+            const Arrival arrival = arrival_of(&e, pass);
+            CHECK(arrival.tokens.first == tokens && arrival.rows.first == rows);
+            for (size_t from = 0; from < ep; from++) {
+                const Message m = message_of(&e, pass, from, to);
+                CHECK(!m.count || (from != to && m.in_received == tokens && m.in_sent + m.count <= N * room.fan_out));
+                for (size_t i = 0; i < m.count; i++) deliveries[from * N * room.fan_out + m.in_sent + i]++;
+                tokens += m.count;
+            }
+            rows += arrival.rows.count;
+            all_rows += arrival.rows.count;
+            CHECK(tokens == arrival.tokens.first + arrival.tokens.count && tokens <= room.received &&
+                  rows <= room.rows);
+        }
+        for (size_t i = to; i < 2 * ep * ep; i += ep) all_rows -= (size_t)traffic[i].rows;
+        CHECK(all_rows == 0);
+    }
+    for (size_t from = 0; from < ep; from++) {
+        size_t sent = 0;
+        for (size_t to = 0; to < 2 * ep; to++) sent += (size_t)traffic[from * 2 * ep + to].tokens;
+        for (size_t i = 0; i < N * room.fan_out; i++) CHECK(deliveries[from * N * room.fan_out + i] == (i < sent));
     }
 }
 
@@ -63,33 +99,15 @@ TEST(exchange_always_fits_and_drops_nothing) {
         Config c = {.experts = ep * random_between(1, 3)};
         c.top_k = random_between(1, c.experts);
         size_t among = random_between(c.top_k, c.experts);
-        size_t *delivered = take(ep * ep, sizeof *delivered);
         Capacity room = exchange_capacity(&c, ep, N);
-        Traffic *traffic = take(ep * ep, sizeof *traffic);
-        for (size_t from = 0; from < ep; from++)
-            random_traffic(traffic + from * ep, trial % 3 ? N : random_between(0, N), among, &c, ep);
-        CHECK(2 * room.rows <= 3 * N * c.top_k);
-
-        for (size_t to = 0; to < ep; to++) {
-            Exchange receiver = exchange_plan((Group){.first = 0, .stride = 1, .size = ep, .me = to}, traffic, room);
-            rings += to == 0 && receiver.passes > 1;
-            for (size_t pass = 0; pass < receiver.passes; pass++) {
-                size_t tokens = 0, rows = 0;
-                for (size_t from = 0; from < ep; from++) {
-                    Exchange sender =
-                        exchange_plan((Group){.first = 0, .stride = 1, .size = ep, .me = from}, traffic, room);
-                    Slice out = exchange_sent(&sender, pass, to);
-                    Slice in = exchange_received(&receiver, pass, from);
-                    CHECK(out.count == in.count && in.first == tokens && out.first + out.count <= N * room.fan_out);
-                    tokens += in.count;
-                    delivered[from * ep + to] += in.count;
-                    rows += in.count ? (size_t)traffic[from * ep + to].rows : 0;
-                }
-                CHECK(tokens == exchange_received_tokens(&receiver, pass) && tokens <= room.received &&
-                      rows <= room.rows);
-            }
-        }
-        for (size_t i = 0; i < ep * ep; i++) CHECK(delivered[i] == (size_t)traffic[i].tokens);
+        Traffic *traffic = take(ep * destination_count(ep), sizeof *traffic);
+        Group group = {.first = 0, .stride = 1, .size = ep};
+        for (group.me = 0; group.me < ep; group.me++)
+            random_traffic(traffic + group.me * destination_count(ep), trial % 3 ? N : random_between(0, N), among, &c,
+                           group);
+        CHECK(2 * room.rows <= (3 * N + N % 2) * c.top_k);
+        check_passes(traffic, ep, N, room);
+        rings += exchange_plan(group, traffic, room).ring;
     }
     CHECK(rings > 30 && rings < 270);
 }

@@ -24,7 +24,8 @@ def one_step(flags, folder):
     for two, three in zip(
         counts_of(f"{flags} --steps 2", folder), counts_of(f"{flags} --steps 3", folder), strict=True
     ):
-        step = {key: three[key] - two[key] for key in three if key != "kernels"}
+        step = {key: three[key] - two[key] for key in three if key not in ("kernels", "exchanges")}
+        step["exchanges"] = three["exchanges"][len(two["exchanges"]) :]
         for count in ("launches", "blocks", "global_bytes", "tensor_flops"):
             later, earlier = (Counter({k["name"]: k[count] for k in counts["kernels"]}) for counts in (three, two))
             step[count] = later - earlier
@@ -47,7 +48,8 @@ STEP = "--family glm4_moe --layers 3 --micro-batch 1"
         ("--batch 2 --gemm cublas", 1 + 2 * 2),
         ("--batch 2 --gemm wgmma --attention cudnn", 1),
         ("--gpus 2", 1),
-        ("--gpus 2 --ep 2 --recompute", 1 + 2 * 2),
+        ("--gpus 2 --ep 2 --recompute --exchange nccl", 1 + 2 * 2),
+        ("--gpus 2 --ep 2 --gemm wgmma --exchange copy", 1 + 2 * 2),
     ],
 )
 def test_waits_and_allocations(tmp_path, flags, waits):
@@ -166,19 +168,35 @@ def test_sms_are_left_to_nccl_only_while_it_runs(tmp_path):
     assert step["blocks"]["cuBLAS"] == 132 * step["launches"]["cuBLAS"] - 16 * outside_the_head
 
 
-@pytest.mark.parametrize(
-    ("flags", "exposed"), [("", 3), ("--family glm4_moe --dense-layers 0", 1), ("--comm-sms 8", 0)]
-)
-def test_exposed_exchanges_get_more_sms(tmp_path, flags, exposed):
-    """An all-to-all is exposed if no computation overlaps it. Of a layer's four, the GEMMs of the weights' gradients
-    overlap one, and a shared expert overlaps two more."""
-    step = one_step(f"--layers 1 --gpus 2 --ep 2 {flags}", tmp_path)[0]
-    assert step["blocks"]["NCCL"] == 8 * step["launches"]["NCCL"] + exposed * (32 - 8)
+@pytest.mark.parametrize(("exchange", "ranks"), [("nccl", 2), ("copy", 4)])
+def test_exchanges_have_work_beside_them(tmp_path, exchange, ranks):
+    """There is no shared expert. A layer has four exchanges, each in two passes, and only NCCL launches for them."""
+    flags = f"--layers 1 --seq-len 32 --top-k 4 --gpus {ranks} --ep {ranks} --exchange {exchange}"
+    for step in one_step(flags, tmp_path):
+        moved = [each["bytes"] for each in step["exchanges"]]
+        hidden = [each["bytes"] for each in step["exchanges"] if each["flops_beside"]]
+        assert len(moved) == 4 * 2 and sum(hidden) >= 0.8 * sum(moved)
+
+        zero_1, counts = 3 + 3, 1  # three buckets have replicas; the counts of tokens are all-gathered once
+        for_tokens = 4 * 2 * (exchange == "nccl")
+        assert step["launches"]["NCCL"] == zero_1 + counts + for_tokens
+        assert step["blocks"]["NCCL"] == 8 * (zero_1 + counts) + 16 * for_tokens
+        assert bool(step["peer_copies"]) == (exchange == "copy")
+
+
+@pytest.mark.parametrize(("exchange", "sms"), [("nccl", 132 - 16), ("copy", 132)])
+def test_only_nccl_takes_sms_from_the_experts(tmp_path, exchange, sms):
+    """A rank's 132 experts have more tiles than the card has SMs. Nothing of ZeRO-1's runs in the middle micro-batch,
+    and beside the others it takes 8 SMs. Each of the six products runs for the rank's own tokens, and for two passes."""
+    flags = f"--gemm wgmma --layers 1 --experts 264 --batch 6 --micro-batch 1 --gpus 2 --ep 2 --exchange {exchange}"
+    step = one_step(f"{flags} --seq-len 16", tmp_path)[0]
+    assert total(step["blocks"], "wgmma") == 3 * (6 * min(sms, 132 - 8) + 12 * sms)
 
 
 def test_empty_messages_are_posted(tmp_path):
     """Only one rank has a sequence to sample, so the other has no tokens to send."""
-    assert all(rank["empty_sends"] for rank in counts_of("--gpus 2 --ep 2 --steps 0 --sample-tokens 1", tmp_path))
+    flags = "--gpus 2 --ep 2 --exchange nccl --steps 0 --sample-tokens 1"
+    assert all(rank["empty_sends"] for rank in counts_of(flags, tmp_path))
 
 
 def test_roofline(tmp_path):

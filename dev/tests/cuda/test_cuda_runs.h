@@ -161,14 +161,18 @@ static void skip_if_left_out(void) {
     if (left_out) skip("NCCL, or of more GPUs");
 }
 
-static const size_t cuda_layouts[][2] = {{1, 1}, {2, 1}, {2, 2}, {4, 2}};
+static const size_t cuda_layouts[][2] = {{1, 1}, {2, 1}, {2, 2}, {4, 2}, {4, 4}};
 static const char *const cuda_extras[] = {"", "--recompute --micro-batch 3", "--gemm cublas --micro-batch 1"};
 
 static void check_layout_case(const Case *c, size_t variant, size_t layout, const char *extra) {
     size_t ranks = cuda_layouts[layout][0], ep = c->want.run->setup.plan.config.experts ? cuda_layouts[layout][1] : 1;
-    Text out = text("on-%zu-%zu", ranks, layout);
-    printf("    %s, on %zu with --ep %zu %s\n", cuda_variant_flags(variant), ranks, ep, extra);
-    if (on_gpus(ranks, text(CUDA_RUN "--ep %zu %s --out %s", ep, extra, out.s).s)) check_case(c, out.s);
+    // The cases take turns with the transports. "auto" is the copy engines on the simulator, and on cards that can.
+    static size_t cases;
+    const bool by_nccl = ep > 1 && (cases++ + environment_count("GPUSIM_SEED", 0)) % 2;
+    const Text flags = text("--ep %zu %s %s", ep, by_nccl ? "--exchange nccl" : "", extra);
+    const Text out = text("on-%zu-%zu", layout, cases);
+    printf("    %s, on %zu with %s\n", cuda_variant_flags(variant), ranks, flags.s);
+    if (on_gpus(ranks, text(CUDA_RUN "%s --out %s", flags.s, out.s).s)) check_case(c, out.s);
 }
 
 // These variants meet every kernel and layout in turn. The others have a case each, in cuda_switches below.
@@ -203,6 +207,18 @@ TEST(cuda_families) {
 
 TEST(cuda_layouts) { check_layouts_on_gpus(8, 0); }
 TEST(cuda_layouts_under_collapse) { check_layouts_on_gpus(1, 1); }
+
+// Each router meets both transports, in a group of four. The second leaves half of the ranks idle, and the third all
+// but one; both take the ring.
+TEST(cuda_exchanges) {
+    const size_t spreads[] = {8, 3, 1};
+    for (size_t i = 0; i < LENGTH(spreads); i++) {
+        Case c = prepare_case(family_named("qwen3_moe"), spreads[i]);
+        for (size_t turn = 0; turn < 2; turn++)
+            check_layout_case(&c, family_named("qwen3_moe"), 4, cuda_extras[(i + turn) % 3]);
+    }
+    skip_if_left_out();
+}
 
 // The variant meets this layout, or with CUDA_CROSS=1 all of them.
 static void check_switches(size_t variant, size_t spread, size_t own_layout, const char *extra) {

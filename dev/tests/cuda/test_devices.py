@@ -72,7 +72,7 @@ def test_banner_log_and_profile(tmp_path):
     assert json.loads((tmp_path / "one/settings.json").read_text())["device"] == "cuda"
 
     out = succeeded(train("--gpus 2 --ep 2 --comm-sms 13 --peak-tflops 3 --profile --out two", tmp_path))
-    assert "at most 8 of 108 for NCCL while it runs\n" in out and "--gpus 2 --ep 2 --out two --resume" in out
+    assert "at most 8 of 108 for NCCL, in a step's first" in out and "--gpus 2 --ep 2 --out two --resume" in out
     assert all(f"\n{name} " in out for name in ("attention backward", "experts", "all-to-all", "all-gather", "adamw"))
     step = json_lines(tmp_path / "two/log.jsonl")[1]
     assert step["mfu"] == pytest.approx(step["tflops"] / 6) and step["comm_ms"] > 0

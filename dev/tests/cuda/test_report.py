@@ -53,7 +53,7 @@ elif program == "train_moe":
     if "--out" in words:
         out = Path(flag("--out"))
         out.mkdir()
-        settings = {"gemm": gemm, "attention": attention, "micro_batch": int(flag("--micro-batch", 24))}
+        settings = {"exchange": flag("--exchange", "auto").replace("auto", "copy"), "gemm": gemm, "attention": attention, "micro_batch": int(flag("--micro-batch", 24))}
         (out / "settings.json").write_text(json.dumps(settings))
         ms = {"wgmma": 400, "mma": 500, "cublas": 800}[gemm]
         step = {"tokens_per_s": 1.2e8 / ms, "tflops": 1.6e5 / ms, "mfu": 160 / ms, "max_load": 1.5, "comm_ms": 7}
@@ -65,6 +65,8 @@ elif program == "test_moe":
     print("ok   cuda_short\nskip cuda_experts\n1 passed, 0 failed, 1 skipped")
 elif words[0] == "ceilings":
     emit(gemm_tflops=800, copy_gb_per_s=3000)
+elif words[0] == "exchange":
+    emit(bytes=int(words[1]), ms=0.25)
 elif words[0] == "attention":
     emit(attention="mma", forward_ms=0.5, backward_ms=2)
 elif words[0] == "wgmma" and not hopper:
@@ -152,8 +154,9 @@ def test_whole_steps_and_choices(report):
     assert not out.ran("--gemm wgmma") and not out.ran("--attention cudnn"), "the default runs stand in for these"
 
     several = [command.split("--gpus 4 ")[1] for command in out.ran("--batch 192")]
-    assert several == ["--ep 4", "--ep 1", "--ep 4 --comm-sms 8"]
-    assert "| 4 | not given | wgmma | cudnn | 400.0 | 300,000 | 400.0 | 12% |" in out.part("Several GPUs")
+    assert several == ["--ep 4 --exchange auto", "--ep 1 --exchange auto", "--ep 4 --exchange nccl"]
+    assert "33,554,432 bytes by CUDA IPC" in out.part("The copy transport")
+    assert "| 4 | auto | copy | wgmma | cudnn | 400.0 | 300,000 | 400.0 | 12% |" in out.part("Several GPUs")
     assert out.ran("CUDA_GEMM=wgmma CUDA_ATTENTION=cudnn test_moe") and out.ran("=mma test_moe")
     assert "skip cuda_experts" in out.part("Tests")
 
@@ -244,7 +247,7 @@ HALF_A_LINE = """print('{"load": "balanced", "products": [{"ms": 1}', end='')"""
 def test_a_hang_is_named_and_the_rest_go_on(report, parts, trigger, fault, part):
     out = report(f"--seconds 15 --parts {parts}", {trigger: fault}, gpus=2)
     assert out.failed == [f"{part} (unfinished)"] and "ran out of time" in out.part(part), out.text
-    assert "Error" not in out.text and "| 2 | 8 | wgmma |" in out.part("Several GPUs")
+    assert "Error" not in out.text and "| 2 | nccl | nccl | wgmma |" in out.part("Several GPUs")
 
 
 def test_a_default_that_failed_is_not_tried_again(report):
