@@ -1195,7 +1195,7 @@ static void wait_for_pass(size_t messages) {
     lap("all-to-all");
 }
 
-// Runs this rank's experts on the tokens of one pass. If there is an `output`, it goes into received.x.
+// Runs this rank's experts on the tokens of one pass. If there is an `output`, it starts on its way home.
 static void received_forward(Model *m, Layer *l, bool output, const Exchange *e, size_t pass) {
     Arrival arrival = arrival_of(e, pass);
     size_t first = arrival.tokens.first, C = m->c->dim, K = m->c->top_k;
@@ -1205,6 +1205,8 @@ static void received_forward(Model *m, Layer *l, bool output, const Exchange *e,
         .x = l->received_x + first * C, .gates = m->s.received.gates + first * K, .ids = m->s.received.ids + first * K};
     routed_up(m, l, rows, in, arrival.tokens.count);
     routed_down(m, l, rows, output ? m->s.received.x + first * C : NULL, NULL, arrival.tokens.count);
+    if (output) post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, C, e, pass); // into sent.x
+    lap("all-to-all");
 }
 
 // Takes the tokens of one pass backward. Their dx and dgates are on their way home during the weights' products.
@@ -1227,18 +1229,16 @@ static void ep_forward(Model *m, Layer *l, float *out, size_t N, bool new_choice
     Sender s = sender_of(m->c, expert_group(m->plan->layout), N);
     Exchange e = plan_exchange(m, l, s, new_choice);
     size_t passes = !out && e.ring ? 0 : e.passes; // ep_backward recomputes a ring's passes itself
-    size_t posted[EXCHANGE_CHUNKS];
     if (passes) pack_tokens(m, l, s);
-    for (size_t pass = 0; pass < min_size(e.ahead, passes); pass++) posted[pass] = post_tokens(m, l, &e, pass);
+    size_t posted = passes ? post_tokens(m, l, &e, 0) : 0;
 
     const float *stream = mlp_forward(m, l, out, N);
     routed_up(m, l, &l->rows, (TokenBuffers){.x = l->mlp_in, .gates = l->routing.gates, .ids = m->s.own_ids}, N);
     for (size_t pass = 0; pass < passes; pass++) {
-        if (pass >= e.ahead) posted[chunk_of_pass(pass)] = post_tokens(m, l, &e, pass);
-        wait_for_pass(posted[chunk_of_pass(pass)]);
+        wait_for_pass(posted);
+        if (follows_arrival(&e, pass + 1)) posted = post_tokens(m, l, &e, pass + 1);
         received_forward(m, l, out != NULL, &e, pass);
-        if (out) post_all_to_all(COMBINE, m->s.received.x, m->s.sent.x, m->c->dim, &e, pass); // into sent.x
-        lap("all-to-all");
+        if (follows_experts(&e, pass + 1)) posted = post_tokens(m, l, &e, pass + 1);
     }
     routed_down(m, l, &l->rows, out, stream, N);
 
@@ -1253,17 +1253,17 @@ static void ep_forward(Model *m, Layer *l, float *out, size_t N, bool new_choice
 static void ep_backward(Model *m, Layer *l, size_t N) {
     size_t C = m->c->dim, K = m->c->top_k, F = m->capacity.fan_out;
     Exchange e = exchange_plan(expert_group(m->plan->layout), l->traffic, m->capacity);
-    size_t posted[EXCHANGE_CHUNKS];
     gather_rows(m->s.sent_dout, m->dstream, &l->by_rank, C);
     if (e.ring) pack_tokens(m, l, sender_of(m->c, e.group, N));
-    for (size_t pass = 0; pass < e.ahead; pass++) posted[pass] = post_dout(m, l, &e, pass);
+    size_t posted = post_dout(m, l, &e, 0);
 
     const float *gradient = mlp_backward(m, l, N);
     routed_backward_input(m, l, &l->rows, m->dnormed, gradient, m->s.dgates, m->dstream, N);
     for (size_t pass = 0; pass < e.passes; pass++) {
-        if (pass >= e.ahead) posted[chunk_of_pass(pass)] = post_dout(m, l, &e, pass);
-        wait_for_pass(posted[chunk_of_pass(pass)]);
+        wait_for_pass(posted);
+        if (follows_arrival(&e, pass + 1)) posted = post_dout(m, l, &e, pass + 1);
         received_backward(m, l, &e, pass);
+        if (follows_experts(&e, pass + 1)) posted = post_dout(m, l, &e, pass + 1);
     }
     routed_backward_weights(m, l, &l->rows, m->dstream, l->mlp_in);
 

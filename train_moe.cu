@@ -1725,20 +1725,20 @@ static void post_tokens(Model *m, Layer *l, const Exchange &e, size_t pass) {
     const Payload gates = payload(s.received.gates, s.sent.gates, m->c->top_k);
     const Payload ids = payload(s.received.ids, s.sent.ids, m->c->top_k);
     post_all_to_all(m->peers, DISPATCH, {x, gates, ids}, e, pass);
-    CUDA(cudaEventRecord(gpu.arrived[chunk_of_pass(pass)], gpu.comm));
+    CUDA(cudaEventRecord(gpu.arrived, gpu.comm));
 }
 
 // Each pass of a ring has overwritten the x and h of the one before, so then the tokens are dispatched again too.
 static void post_dout(Model *m, Layer *l, const Exchange &e, size_t pass) {
-    comm_wait_for_compute();
+    if (pass == 0 || e.ring) comm_wait_for_compute();
     if (e.ring) post_tokens(m, l, e, pass);
     post_all_to_all(m->peers, DISPATCH, {payload(m->s.received_dout, m->s.sent_dout, m->c->dim)}, e, pass);
-    CUDA(cudaEventRecord(gpu.arrived[chunk_of_pass(pass)], gpu.comm));
+    CUDA(cudaEventRecord(gpu.arrived, gpu.comm));
 }
 
-static void wait_for_pass(size_t pass) {
+static void wait_for_pass() {
     start_waiting();
-    CUDA(cudaStreamWaitEvent(gpu.compute, gpu.arrived[chunk_of_pass(pass)]));
+    CUDA(cudaStreamWaitEvent(gpu.compute, gpu.arrived));
     stop_waiting("all-to-all");
 }
 
@@ -1805,14 +1805,15 @@ static LazySum ep_forward(Model *m, Layer *l, size_t N, bool output) {
     const Exchange e = exchange_of(m, l);
     const size_t passes = !output && e.ring ? 0 : e.passes; // ep_backward recomputes a ring's passes itself
     CUDA(cudaStreamWaitEvent(gpu.comm, gpu.packed));
-    for (size_t pass = 0; pass < min_size(e.ahead, passes); pass++) post_tokens(m, l, e, pass);
+    if (passes) post_tokens(m, l, e, 0);
 
     l->rows.count = own_row_count(&e);
     routed_up(m, l, l->rows, {.x = l->mlp_in, .gates = l->routing.gates, .ids = m->s.own_ids}, N);
     for (size_t pass = 0; pass < passes; pass++) {
-        if (pass >= e.ahead) post_tokens(m, l, e, pass);
-        wait_for_pass(pass);
+        wait_for_pass();
+        if (follows_arrival(&e, pass + 1)) post_tokens(m, l, e, pass + 1);
         received_forward(m, l, output, e, pass);
+        if (follows_experts(&e, pass + 1)) post_tokens(m, l, e, pass + 1);
     }
     if (!output) return {};
     LazySum own = routed_down(m, l, l->rows, output);
@@ -1849,7 +1850,7 @@ static LazySum ep_backward(Model *m, Layer *l, size_t N, bool last) {
         pack_tokens(m, l, s);
     }
     lap("packing");
-    for (size_t pass = 0; pass < e.ahead; pass++) post_dout(m, l, e, pass);
+    post_dout(m, l, e, 0);
 
     const bf16 *shared = mlp_backward(m, l, N);
     LazySum own = routed_backward_input(m, l, l->rows, m->s.dgates, m->dstream, N);
@@ -1857,9 +1858,10 @@ static LazySum ep_backward(Model *m, Layer *l, size_t N, bool last) {
     combine(m->dnormed, own, N, m->c->dim);
     lap("packing");
     for (size_t pass = 0; pass < e.passes; pass++) {
-        if (pass >= e.ahead) post_dout(m, l, e, pass);
-        wait_for_pass(pass);
+        wait_for_pass();
+        if (follows_arrival(&e, pass + 1)) post_dout(m, l, e, pass + 1);
         received_backward(m, l, e, pass);
+        if (follows_experts(&e, pass + 1)) post_dout(m, l, e, pass + 1);
     }
     routed_backward_weights(m, l, l->rows, true, last, m->dstream, l->mlp_in);
 

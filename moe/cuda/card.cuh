@@ -18,7 +18,7 @@ static struct {
     cudaStream_t comm;    // all communication runs on this one
     cudaEvent_t handover; // stream_wait records this, and waits for it at once
     cudaEvent_t packed;   // marks that the send buffers are full, and is waited for after the host has the counts
-    cudaEvent_t arrived[EXCHANGE_CHUNKS]; // each marks that a pass of the dispatch is here
+    cudaEvent_t arrived;  // marks that the latest pass of a dispatch is here
     cublasHandle_t blas;
     void *workspace;                                         // for cuBLAS
     unsigned *tile_counter;                                  // for the wgmma kernel; it is 0 between launches
@@ -146,9 +146,8 @@ static Card card_open(Host host) {
     CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
     CUDA(cudaStreamCreateWithPriority(&gpu.compute, cudaStreamNonBlocking, lowest));
     CUDA(cudaStreamCreateWithPriority(&gpu.comm, cudaStreamNonBlocking, highest));
-    for (cudaEvent_t *event : {&gpu.handover, &gpu.packed})
+    for (cudaEvent_t *event : {&gpu.handover, &gpu.packed, &gpu.arrived})
         CUDA(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
-    for (cudaEvent_t &event : gpu.arrived) CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     CUDA(cublasSetStream(gpu.blas, gpu.compute));
     CUDA(cublasSetWorkspace(gpu.blas, gpu.workspace, workspace)); // after cublasSetStream, which discards it
     CUDA(cublasSetMathMode(gpu.blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
@@ -292,8 +291,7 @@ static void card_close() {
     CUDA(cublasDestroy(gpu.blas));
     CUDA(cudaFree(gpu.workspace));
     CUDA(cudaFree(gpu.tile_counter));
-    for (cudaEvent_t event : {gpu.handover, gpu.packed}) CUDA(cudaEventDestroy(event));
-    for (cudaEvent_t event : gpu.arrived) CUDA(cudaEventDestroy(event));
+    for (cudaEvent_t event : {gpu.handover, gpu.packed, gpu.arrived}) CUDA(cudaEventDestroy(event));
     CUDA(cudaStreamDestroy(gpu.compute));
     CUDA(cudaStreamDestroy(gpu.comm));
 }

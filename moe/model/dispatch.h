@@ -99,7 +99,6 @@ typedef struct {
     const Traffic *traffic; // (ep, chunks, ep) the matrix of counts, by source and then by destination
     bool ring;
     size_t passes;
-    size_t ahead; // how many passes are sent at the start; a ring sends each further one when there is room again
 } Exchange;
 
 static inline size_t destination_count(size_t ep) { return EXCHANGE_CHUNKS * ep; }
@@ -119,9 +118,13 @@ static inline Exchange exchange_plan(Group group, const Traffic *traffic, Capaci
         e.ring |= rows > capacity.rows;
     }
     e.passes = EXCHANGE_CHUNKS * (e.ring ? group.size - 1 : 1);
-    e.ahead = e.ring ? 1 : e.passes;
     return e;
 }
+
+// The first pass is sent at once. Each later one is sent when the one before it has arrived, since two that shared the
+// link would both come late. In a ring it must also wait until the experts have finished with that one.
+static inline bool follows_arrival(const Exchange *e, size_t pass) { return !e->ring && pass < e->passes; }
+static inline bool follows_experts(const Exchange *e, size_t pass) { return e->ring && pass < e->passes; }
 
 static inline size_t chunk_of_pass(size_t pass) { return pass % EXCHANGE_CHUNKS; }
 
