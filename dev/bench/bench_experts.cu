@@ -9,8 +9,8 @@
 //       1 / PART of the tokens and of the experts.
 //   bench_experts attention B T HEADS KV_HEADS HEAD_DIM REPEATS
 //       Times attention's forward and backward pass, by each route.
-//   bench_experts exchange BYTES
-//       Starts two processes on one card, which send each other a message of this size as --exchange copy does. It
+//   bench_experts exchange TOKENS DIM
+//       Starts two processes on one card, which send each other this many tokens as --exchange copy does. It
 //       checks the bytes, but the time is not that of a link between cards.
 //   bench_experts ceilings SIZE REPEATS
 //       Times the best that the card can do: a square GEMM by cuBLAS, and a copy.
@@ -135,11 +135,11 @@ static size_t become_two_ranks(Host *host) {
     return rank;
 }
 
-static void bench_exchange(size_t rank, size_t bytes) {
-    const ExchangeTrial trial = try_exchange(EXCHANGE_COPY, {.ranks = 2, .rank = rank, .ep = 2}, bytes);
+static void bench_exchange(size_t rank, size_t tokens, size_t C) {
+    const ExchangeTrial trial = try_exchange(EXCHANGE_COPY, {.ranks = 2, .rank = rank, .ep = 2}, tokens, C, 2);
     if (*trial.unavailable.s) die("%s", trial.unavailable.s);
     if (gpu.host.on_any_rank(!trial.right)) die("the exchange delivered wrong bytes");
-    if (rank == 0) printf("{\"bytes\": %zu, \"ms\": %.4f}\n", bytes, trial.ms);
+    if (rank == 0) printf("{\"bytes\": %zu, \"ms\": %.4f}\n", tokens * C * sizeof(bf16), trial.ms);
 }
 
 int main(int argc, char **argv) {
@@ -149,12 +149,12 @@ int main(int argc, char **argv) {
         return n.size() == numbers && equal(argv[1], mode) && !std::count(n.begin(), n.end(), 0);
     };
     const bool wgmma = asked("wgmma", 6) || asked("once", 6);
-    if (!wgmma && !asked("mma", 6) && !asked("attention", 6) && !asked("ceilings", 2) && !asked("exchange", 1))
+    if (!wgmma && !asked("mma", 6) && !asked("attention", 6) && !asked("ceilings", 2) && !asked("exchange", 2))
         die("usage: bench_experts mma|wgmma|once TOKENS DIM EXPERT_DIM EXPERTS TOP_K REPEATS, or attention B T HEADS "
-            "KV_HEADS HEAD_DIM REPEATS, or exchange BYTES, or ceilings SIZE REPEATS");
+            "KV_HEADS HEAD_DIM REPEATS, or exchange TOKENS DIM, or ceilings SIZE REPEATS");
     Host host = {};
     host.time_limit = asked("once", 6) ? 3600 : 10;
-    const size_t rank = asked("exchange", 1) ? become_two_ranks(&host) : 0;
+    const size_t rank = asked("exchange", 2) ? become_two_ranks(&host) : 0;
     if (*card_find(0).problem || *card_open(host).problem) die("%s", gpu.card.problem);
     if (wgmma && !gpu.card.wgmma) die("wgmma needs a Hopper card, and a build for it");
 
@@ -164,6 +164,6 @@ int main(int argc, char **argv) {
     if (asked("once", 6)) run_once(n[0] / n[5], n[1], n[2], n[3] / n[5], n[4]);
     if (asked("attention", 6)) bench_attention(n[0], n[1], n[2], n[3], n[4], n[5]);
     if (asked("ceilings", 2)) bench_ceilings(n[0], n[1]);
-    if (asked("exchange", 1)) bench_exchange(rank, n[0]);
+    if (asked("exchange", 2)) bench_exchange(rank, n[0], n[1]);
     card_close();
 }

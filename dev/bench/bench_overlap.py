@@ -56,6 +56,11 @@ def limit_link(hosts: list[str], bytes_per_s: float | None) -> None:
         run("tc", "-n", name, "qdisc", "replace", "dev", "wire", "root", *rule)
 
 
+def bytes_each_way(hosts: list[str]) -> float:
+    [link] = json.loads(run("ip", "-n", hosts[0], "-json", "-statistics", "link", "show", "wire"))
+    return float(link["stats64"]["tx"]["bytes"] + link["stats64"]["rx"]["bytes"]) / 2
+
+
 @dataclass
 class Job:
     program: Path
@@ -84,9 +89,11 @@ class Job:
 
 def measure(job: Job, rounds: int) -> list[str]:
     plan = json.loads(run(job.program, *job.flags, "--gpus=2", "--dry-run"))
-    token_bytes = plan["all_to_all_bytes_per_step"]
+    zero_1_bytes = plan["exchanged_bytes_per_step"] - plan["all_to_all_bytes_per_step"]
     limit_link(job.hosts, None)
+    before = bytes_each_way(job.hosts)
     exchange = job.seconds() / 2
+    token_bytes = (bytes_each_way(job.hosts) - before) / plan["steps"] - zero_1_bytes
     fast, slow = [], []
     for _ in range(rounds):
         for times, rate in ((slow, token_bytes / exchange), (fast, None)):

@@ -247,7 +247,8 @@ class Report:
         yield from table(["`--ep`", "`--exchange`", "It ran by", *SPEED, "`comm_ms`"], rows)
 
     def copy_transport(self) -> Iterator[str]:
-        for line in self.runner.json_lines(self.bench, "exchange", self.sizes.message, expected=3):
+        tokens, dim = self.sizes.layers[0][:2]
+        for line in self.runner.json_lines(self.bench, "exchange", tokens, dim, expected=3):
             yield f"Two processes on one card sent each other {line['bytes']:,} bytes by CUDA IPC, ordered by stream"
             yield f"flags, and all arrived. That took {line['ms']:.3f} ms, which says nothing of a link between cards.\n"
 

@@ -22,7 +22,6 @@ class Sizes:
     ceiling: int  # the side of the dense GEMM
     repeats: int
     tests: list[str]
-    message: int  # bytes, in the test of --exchange copy on one card
     peer: str  # where PyTorch runs
 
 
@@ -42,7 +41,6 @@ FULL = Sizes(
     ceiling=8192,
     repeats=9,
     tests=["cuda_attention", "cuda_experts", "cuda_short"],
-    message=32 << 20,
     peer="cuda",
 )
 TOY = Sizes(
@@ -56,6 +54,5 @@ TOY = Sizes(
     ceiling=128,
     repeats=1,
     tests=["cuda_short"],
-    message=1000,
     peer="cpu",
 )

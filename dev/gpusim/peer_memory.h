@@ -132,7 +132,7 @@ static void copy_to_peer(const char *function, const void *to, const void *from,
                            .size = size};
     inject_death();
     watch_allocation(allocation_near((uintptr_t)from));
-    if (passes_planting(s, "peer copy"))
+    if (passes_planting(s, text("peer copy of %zu bytes", size).s))
         enqueue(s, "a copy to a peer", run_peer_copy, memcpy(allocate(1, sizeof copy), &copy, sizeof copy));
 }
 

@@ -8,7 +8,7 @@
 #include "moe/cuda/peer_copies.cuh"
 #include "moe/model/cuda_api.h"
 #include "moe/model/dispatch.h"
-#include <algorithm>
+#include <iterator>
 #include <vector>
 
 template <class T> static Payload payload(T *received, T *sent, size_t width) {
@@ -40,37 +40,41 @@ static void post_all_to_all(Peers &peers, Direction direction, std::initializer_
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The trial. Every rank sends one message of `bytes` to each peer.
+// The trial is one pass of a forward dispatch, in which every rank sends as many tokens to each peer.
 
 static int trial_byte(size_t from, size_t to) { return 1 + (int)(random_bits(from, to) % 254); }
 
-static bool has_arrived(Payload p, const Exchange &e) {
-    std::vector<char> got(p.token_bytes);
-    bool right = true;
+static Payload trial_payload(Arena &arena, const Exchange &e, size_t token_bytes) {
+    char *received, *sent;
+    for (char **buffer : {&received, &sent})
+        arena.take(*buffer, FOR_SCRATCH, arrival_of(&e, 0).tokens.count * token_bytes);
+    const Payload p = payload(received, sent, token_bytes);
     for (size_t peer = 0; peer < e.group.size; peer++) {
         const Transfer transfer = exchange_transfer(&e, 0, peer, DISPATCH, p);
-        copy(got.data(), transfer.to, transfer.in);
-        const char expected = (char)trial_byte(peer, e.group.me);
-        right &= (size_t)std::count(got.data(), got.data() + transfer.in, expected) == transfer.in;
+        set_bytes((char *)transfer.from, trial_byte(e.group.me, peer), transfer.out);
     }
-    return right;
+    return p;
 }
 
-// Returns the milliseconds of one all-to-all, the least of a few.
-static double time_all_to_all(Peers &peers, Payload p, const Exchange &e) {
+// Returns the milliseconds of one all-to-all, the least of a few. As soon as the last claims to have ended, the card
+// copies what has arrived over what was sent. So bytes that land after their flag are found to be missing.
+static double time_all_to_all(Peers &peers, std::initializer_list<Payload> payloads, const Exchange &e) {
     constexpr int ROUNDS = 4; // the first makes NCCL connect
+    const size_t tokens = arrival_of(&e, 0).tokens.count;
     cudaEvent_t start, end;
     float least = INFINITY;
     for (cudaEvent_t *event : {&start, &end}) CUDA(cudaEventCreate(event));
-    for (int round = 0; round < ROUNDS; round++) {
-        float ms;
-        zero((char *)p.received, (e.group.size - 1) * p.token_bytes);
+    for (int round = 1; round <= ROUNDS; round++) {
+        for (const Payload &p : payloads) zero((char *)p.received, tokens * p.token_bytes);
         comm_wait_for_compute();
         CUDA(cudaEventRecord(start, gpu.comm));
-        post_all_to_all(peers, DISPATCH, {p}, e, 0);
+        post_all_to_all(peers, DISPATCH, payloads, e, 0);
         CUDA(cudaEventRecord(end, gpu.comm));
         stream_wait(gpu.compute, gpu.comm);
+        for (auto p = std::rbegin(payloads); round == ROUNDS && p != std::rend(payloads); p++) // the last to land first
+            copy((char *)p->sent, (char *)p->received, tokens * p->token_bytes);
         host_wait(gpu.compute);
+        float ms;
         CUDA(cudaEventElapsedTime(&ms, start, end));
         least = fminf(least, ms);
     }
@@ -78,31 +82,38 @@ static double time_all_to_all(Peers &peers, Payload p, const Exchange &e) {
     return least;
 }
 
-static ExchangeTrial try_exchange(ExchangeChoice transport, Layout layout, size_t bytes) {
+static bool has_arrived(Payload p, const Exchange &e) {
+    bool right = true;
+    for (size_t peer = 0; peer < e.group.size; peer++) {
+        const Message m = message_of(&e, 0, peer, e.group.me);
+        std::vector<char> got(m.count * p.token_bytes);
+        copy(got.data(), (char *)p.sent + m.in_received * p.token_bytes, got.size());
+        right &= got == std::vector<char>(got.size(), (char)trial_byte(peer, e.group.me));
+    }
+    return right;
+}
+
+static ExchangeTrial try_exchange(ExchangeChoice transport, Layout layout, size_t tokens, size_t C, size_t K) {
     Watchdog watchdog("a trial of the all-to-all");
     const Group group = expert_group(layout);
     const size_t destinations = destination_count(group.size);
     std::vector<Traffic> traffic(group.size * destinations);
     for (size_t from = 0; from < group.size; from++)
-        for (size_t to = 0; to < group.size; to++) traffic[from * destinations + to].tokens = from != to;
+        for (size_t to = 0; to < group.size; to++)
+            traffic[from * destinations + to].tokens = from != to ? (int)tokens : 0;
     const Exchange e = exchange_plan(group, traffic.data(), {});
 
     Arena arena = {};
-    char *sent, *received;
-    arena.take(sent, FOR_SCRATCH, (group.size - 1) * bytes);
-    arena.take(received, FOR_SCRATCH, (group.size - 1) * bytes);
-    const Payload p = payload(received, sent, bytes);
-    for (size_t peer = 0; peer < group.size; peer++) {
-        const Transfer transfer = exchange_transfer(&e, 0, peer, DISPATCH, p);
-        set_bytes((char *)transfer.from, trial_byte(group.me, peer), transfer.out);
-    }
-
+    const Payload x = trial_payload(arena, e, C * sizeof(uint16_t));
+    const Payload gates = trial_payload(arena, e, K * sizeof(float));
+    const Payload ids = trial_payload(arena, e, K * sizeof(int));
     Peers peers = {};
     ExchangeTrial trial = {};
-    if (transport == EXCHANGE_COPY) trial.unavailable = map_peers(peers, layout, {received});
+    if (transport == EXCHANGE_COPY)
+        trial.unavailable = map_peers(peers, layout, {x.received, gates.received, ids.received});
     if (!*trial.unavailable.s) {
-        trial.ms = time_all_to_all(peers, p, e);
-        trial.right = has_arrived(p, e);
+        trial.ms = time_all_to_all(peers, {x, gates, ids}, e);
+        trial.right = has_arrived(x, e) && has_arrived(gates, e) && has_arrived(ids, e);
     }
     unmap_peers(peers);
     arena.free_all();

@@ -221,7 +221,7 @@ static void host_wait(cudaStream_t stream) {
         last = now();
         if (waited > gpu.host.time_limit)
             die("the GPU has not finished its work in %.0f s; see nvidia-smi%s, or raise TRAIN_MOE_TIMEOUT", waited,
-                gpu.check_peers ? " and NCCL_DEBUG=WARN" : "");
+                gpu.check_peers ? " and NCCL_DEBUG=WARN, try --exchange nccl" : "");
         sched_yield();
     }
     CUDA(state);

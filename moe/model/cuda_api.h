@@ -78,8 +78,9 @@ typedef struct {
     ExpertTimes (*time_experts)(const Plan *plan);
     // Returns the milliseconds of one layer's attention, forward and backward. It dies if cuDNN's results are wrong.
     double (*time_attention)(const Plan *plan);
-    // Sends a message of `bytes` to each peer in the expert group. All ranks call it together.
-    ExchangeTrial (*try_exchange)(ExchangeChoice transport, Layout layout, size_t bytes);
+    // Sends this many tokens, of width C and with K choices, to each peer in the expert group. All ranks call it
+    // together.
+    ExchangeTrial (*try_exchange)(ExchangeChoice transport, Layout layout, size_t tokens, size_t C, size_t K);
 
     bool cudnn; // this build has cuDNN
     Backend backend;

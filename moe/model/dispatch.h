@@ -27,7 +27,8 @@
 #include "moe/model/sharding.h"
 #include "moe/model/tensors.h"
 
-// Two chunks keep both the link and the experts busy. More would only make the products smaller.
+// More chunks would shorten the first and the last message, which have least beside them, but would make every product
+// smaller, and add to the weights' gradients more often.
 enum { EXCHANGE_CHUNKS = 2 };
 
 // The sizes of a rank's buffers.

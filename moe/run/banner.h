@@ -82,8 +82,9 @@ static void print_tilings(const Kernels *kernels) {
 }
 
 static void print_comm_sms(const DeviceSetup *s) {
-    printf("SMs         at most %zu of %zu for NCCL, in a step's first forward and last backward pass\n",
-           s->comm_sms.weights, s->card.sms);
+    printf("SMs         at most %zu of %zu for NCCL, in a step's first forward and last backward pass%s\n",
+           s->comm_sms.weights, s->card.sms,
+           s->plan.layout.ep > 1 ? "; and a moment in each layer, to count tokens" : "");
     if (s->plan.kernels.exchange == EXCHANGE_NCCL)
         printf("exchange    nccl: at most %zu SMs move the tokens, while the experts run\n", s->comm_sms.tokens);
     if (s->plan.kernels.exchange == EXCHANGE_COPY)

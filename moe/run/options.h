@@ -67,7 +67,7 @@ static const Flag option_table[] = {
 #define AT(field) offsetof(Options, field)
     // name            type    field              default  help, then least and most
     {"Start from"},
-    {"config",         PATH,   AT(config),        NULL,    "take the flags above from this Hugging Face config.json",
+    {"config",         PATH,   AT(config),        NULL,    "take the model's flags from this Hugging Face config.json",
                        .on_resume = FROM_CHECKPOINT},
     {"init",           PATH,   AT(init),          NULL,    "take the weights of this model, adapter or run; with --experts, upcycle a dense one",
                        .on_resume = FIRST_START},
@@ -108,7 +108,7 @@ static const Flag option_table[] = {
                        .sets = "length"},
     {"tokens",         COUNT,  AT(tokens),        "auto",  "set --steps so as to train on this many tokens", 1, 9e15,
                        .sets = "length"},
-    {"epochs",         REAL,   AT(epochs),        "auto",  "or so as to pass over the data this often; of these three, the later wins", 1e-9, 1e9,
+    {"epochs",         REAL,   AT(epochs),        "auto",  "or so as to pass over the data this often; of these two and --steps, the later wins", 1e-9, 1e9,
                        .sets = "length"},
     {"optimizer",      CHOICE, AT(optimizer),     "adamw", "for the matrices of attention and MLPs; AdamW always has the rest",
                        .choices = "adamw|muon"},
@@ -251,6 +251,17 @@ static void print_family(const Family *family) {
     putchar('\n');
 }
 
+// --help shows these twenty first, and then the others in the table's order.
+static const char *const common_flags[] = {
+    "data",  "tokenizer",  "out",     "resume", "init",  "lora", "family", "layers", "dim",    "experts",
+    "top-k", "expert-dim", "seq-len", "batch",  "steps", "lr",   "gpus",   "ep",     "prompt", "dry-run"};
+
+static bool is_common(const Flag *flag) {
+    for (size_t i = 0; i < LENGTH(common_flags); i++)
+        if (equal(flag->name, common_flags[i])) return true;
+    return false;
+}
+
 static void print_help(void) {
     puts("Trains a Mixture-of-Experts language model.\n\n"
          "Usage: train_moe [--flag value | --flag=value]...     Of two equal flags, the later wins.\n\n"
@@ -262,7 +273,12 @@ static void print_help(void) {
          "  train_moe --gpus 8 --ep 8                            one model over eight GPUs\n"
          "  mpirun -np 4 --bind-to none train_moe --device cpu   or over four processes without them\n"
          "  train_moe --data 'shards/*.bin' --vocab 50304 --layers 12 --dim 768 --heads 12 --experts 32 --dry-run");
-    for (size_t row = 0; row < LENGTH(option_table); row++) print_flag(stdout, &option_table[row]);
+    puts("\nThe flags that most runs need:");
+    for (size_t i = 0; i < LENGTH(common_flags); i++)
+        FOR_OPTIONS(flag)
+            if (equal(flag->name, common_flags[i])) print_flag(stdout, flag);
+    for (size_t row = 0; row < LENGTH(option_table); row++)
+        if (!is_common(&option_table[row])) print_flag(stdout, &option_table[row]);
     fputs(HELP_AND_VERSION, stdout);
     puts("\nFamilies, by what each adds to a softmax router, --routed-scale 1 and plain attention:");
     for (size_t i = 0; i < NUM_FAMILIES; i++) print_family(&families[i]);

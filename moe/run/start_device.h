@@ -244,6 +244,12 @@ static DeviceSetup start_gpu(DeviceSetup s, const Options *o, const Ranks *ranks
     const AttentionChoice attention = kernels->attention;
     kernels->attention = ATTENTION_MMA;
     Text wrong = check_gpu(s.backend, cpu, &s.plan);
+    if (kernels->exchange == EXCHANGE_COPY && on_any_rank(*wrong.s)) { // the fault may be the transport's
+        kernels->exchange = EXCHANGE_NCCL;
+        wrong = check_gpu(s.backend, cpu, &s.plan);
+        if (on_any_rank(*wrong.s)) kernels->exchange = EXCHANGE_COPY;
+        else give_up_copying(&s.passed_over.copy, o, "it fails the check at start; please report this");
+    }
     const bool wgmma_is_pinned = kernels->gemm == GEMM_WGMMA && gemm_is_pinned(o);
     while (on_any_rank(*wrong.s) && s.plan.config.experts && kernels->gemm != GEMM_CUBLAS) {
         const GemmChoice failed = kernels->gemm;

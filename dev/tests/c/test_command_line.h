@@ -8,6 +8,9 @@ TEST(help_and_version) {
     const char *help = TRAIN("--help").out;
     CHECK(strstr(help, "Examples:") && strstr(help, "[0.95]"));
     FOR_OPTIONS(flag) CHECK(strstr(help, text("\n  --%s ", flag->name).s));
+    size_t first_flags = 0;
+    for (const char *at = help; (at = strstr(at + 1, "\n  --")) < strstr(help, "\nModel:");) first_flags++;
+    CHECK(first_flags == 20);
     CHECK(equal(TRAIN("--version").out, "train_moe " VERSION "\n"));
 }
 

@@ -176,6 +176,8 @@ def test_exchanges_have_work_beside_them(tmp_path, exchange, ranks):
         moved = [each["bytes"] for each in step["exchanges"]]
         hidden = [each["bytes"] for each in step["exchanges"] if each["flops_beside"]]
         assert len(moved) == 4 * 2 and sum(hidden) >= 0.8 * sum(moved)
+        # Each pass's products are beside a message, and so are all those of the rank's own tokens.
+        assert sum(each["flops_beside"] for each in step["exchanges"]) >= total(step["tensor_flops"], "mma_gemm")
 
         zero_1, counts = 3 + 3, 1  # three buckets have replicas; the counts of tokens are all-gathered once
         for_tokens = 4 * 2 * (exchange == "nccl")

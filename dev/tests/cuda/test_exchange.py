@@ -37,8 +37,8 @@ def test_auto_takes_the_copy_engines_and_chooses_again_on_a_resume(tmp_path):
 @pytest.mark.parametrize(
     ("plant", "reason"),
     [
-        ("peer copy=0.09", None),
-        ("peer copy=0.11", "a trial exchange takes 1.11 ms, and by NCCL 1"),
+        ("peer copy=0.03", None),
+        ("peer copy=0.04", "a trial exchange takes 1.12 ms, and by NCCL 1"),
         ("gpu 1: peer copy=skip", "a trial exchange delivered wrong bytes"),
         ("gpu 1: flag write=skip", "the cards' streams cannot signal to each other"),
     ],
@@ -56,6 +56,13 @@ def test_a_flag_overrules_only_the_speed(tmp_path):
     check_refused(train(flags, tmp_path, GPUSIM_PLANT="peer copy=skip"), "wrong bytes", "use --exchange nccl")
 
 
+def test_copies_that_fail_only_the_check_at_start_do_not_cost_a_kernel(tmp_path):
+    """The trial's tokens have 32 channels, and those of the check's small model 200. Only the latter's x is lost."""
+    plant = "peer copy of *00 bytes=skip"
+    out = succeeded(train(f"{TWO} --steps 0", tmp_path, GPUSIM_PLANT=plant))
+    assert "--exchange copy is not used, since it fails the check at start" in out and "experts by mma" in out
+
+
 def test_a_peer_that_dies_between_two_flags(tmp_path):
     """Rank 1 is killed as it posts its first copy, so rank 0's stream awaits a flag that never comes."""
     result = train(f"{TWO} --exchange copy", tmp_path, GPUSIM_PLANT="gpu 1: peer copy=crash")
@@ -63,7 +70,7 @@ def test_a_peer_that_dies_between_two_flags(tmp_path):
 
 
 def test_transport_alone_on_one_card(tmp_path):
-    command = f"{ROOT}/build/bench_experts exchange 1000"
+    command = f"{ROOT}/build/bench_experts exchange 25 20"
     assert json.loads(succeeded(simulate(command, tmp_path, GPUSIM_GPUS=1, GPUSIM_PEER_ACCESS=0)))["bytes"] == 1000
     result = simulate(command, tmp_path, GPUSIM_GPUS=1, GPUSIM_PLANT="peer copy=skip")
     assert result.returncode == 1 and "wrong bytes" in result.stderr

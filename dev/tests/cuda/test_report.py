@@ -66,7 +66,7 @@ elif program == "test_moe":
 elif words[0] == "ceilings":
     emit(gemm_tflops=800, copy_gb_per_s=3000)
 elif words[0] == "exchange":
-    emit(bytes=int(words[1]), ms=0.25)
+    emit(bytes=2 * int(words[1]) * int(words[2]), ms=0.25)
 elif words[0] == "attention":
     emit(attention="mma", forward_ms=0.5, backward_ms=2)
 elif words[0] == "wgmma" and not hopper:
@@ -155,7 +155,7 @@ def test_whole_steps_and_choices(report):
 
     several = [command.split("--gpus 4 ")[1] for command in out.ran("--batch 192")]
     assert several == ["--ep 4 --exchange auto", "--ep 1 --exchange auto", "--ep 4 --exchange nccl"]
-    assert "33,554,432 bytes by CUDA IPC" in out.part("The copy transport")
+    assert "62,914,560 bytes by CUDA IPC" in out.part("The copy transport")
     assert "| 4 | auto | copy | wgmma | cudnn | 400.0 | 300,000 | 400.0 | 12% |" in out.part("Several GPUs")
     assert out.ran("CUDA_GEMM=wgmma CUDA_ATTENTION=cudnn test_moe") and out.ran("=mma test_moe")
     assert "skip cuda_experts" in out.part("Tests")
