@@ -155,7 +155,7 @@ INSTALLED = $(call quoted,$(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX)))
 install: all
 	install -d $(INSTALLED)/bin $(INSTALLED)/share/doc/train_moe/docs
 	install -m 755 $(BIN)/train_moe $(BIN)/moe_tokenize $(BIN)/moe_data $(BIN)/moe_plot $(INSTALLED)/bin
-	install -m 644 README.md LICENSE $(INSTALLED)/share/doc/train_moe
+	install -m 644 README.md CHANGELOG.md LICENSE $(INSTALLED)/share/doc/train_moe
 	install -m 644 docs/*.md docs/*.png $(INSTALLED)/share/doc/train_moe/docs
 
 uninstall:

@@ -23,7 +23,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read and wri
 #ifndef PROGRAM
 #define PROGRAM "train_moe"
 #endif
-#define VERSION "0.1.0"
+#define VERSION "0.2.0"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define NOT_INLINED __attribute__((noinline, unused))
 

@@ -27,6 +27,7 @@ static void write_file_list(const char *out, const Data *data) {
     fclose(printed);
     make_folders(folder_of(file_list_path(out).s).s);
     write_file(file_list_path(out).s, list);
+    sync_folder(folder_of(file_list_path(out).s).s);
     free(list.at);
 }
 

@@ -28,6 +28,7 @@ static void keep_own_source(const Options *o, const Data *data) {
     if (names_data(o) || !o->steps || o->no_save || (data->kept_source.at && exists(path.s))) return;
     make_folders(folder_of(path.s).s);
     write_file(path.s, own_source_text(data));
+    sync_folder(folder_of(path.s).s);
 }
 
 static DataFiles own_source_files(const Options *o, Bytes source) {

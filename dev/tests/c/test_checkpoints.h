@@ -293,22 +293,42 @@ TEST(run_on_our_own_source_outlives_it) {
     check_same_run("whole", "run");
 }
 
-// dev/fixtures/format-1 was written by release 0.1.0, and must never change. Another vector width rounds otherwise.
-TEST(format_1_resumes) {
-    succeed(text("cp -R %s/format-1/* . && mkdir run && cp -R step-000004 run", shell_word(fixtures.s).s).s);
-    const char *out = TRAIN("--out run --resume --data shards").out;
-    CHECK(strstr(out, "resumed     run/step-000004") && !strstr(strstr(out, "changed") + 1, "changed"));
-    Records got = records("run", "tokens");
-    Records want = records(".", "tokens");
+// The run in `out` has been resumed at step 4 of 8, and `original` has the log of all eight. Another vector width
+// rounds otherwise.
+static void check_goes_on_as(const char *out, const char *original) {
+    static const char *const keys[] = {"step", "tokens",   "loss",     "aux_loss",     "grad_norm",
+                                       "lr",   "max_load", "val_loss", "target_tokens"};
+    Records got = records(out, "tokens");
+    Records want = records(original, "tokens");
     CHECK(got.count == 5 && want.count == 10);
-    static const char *const keys[] = {"step", "tokens", "loss", "aux_loss", "grad_norm", "lr", "max_load", "val_loss"};
     for (size_t i = 0; i < got.count; i++)
         for (size_t k = 0; k < LENGTH(keys); k++)
             if (json_get(want.at[5 + i], keys[k]))
                 check_near(keys[k], number(got.at[i], keys[k]), number(want.at[5 + i], keys[k]), 1e-5);
+}
+
+// dev/fixtures/format-1 was written by release 0.1.0, and must never change.
+TEST(format_1_resumes) {
+    succeed(text("cp -R %s/format-1/* . && mkdir run && cp -R step-000004 run", shell_word(fixtures.s).s).s);
+    const char *out = TRAIN("--out run --resume --data shards").out;
+    CHECK(strstr(out, "resumed     run/step-000004") && !strstr(strstr(out, "changed") + 1, "changed"));
+    check_goes_on_as("run", ".");
     CHECK(same_files("run/latest/tokenizer.json", "step-000004/tokenizer.json"));
     succeed(text("%s encode --tokenizer shards --out again text.txt", tokenizer_program.s).s);
     CHECK(same_files("again/shard-000000.bin", "shards/shard-000000.bin"));
+}
+
+// dev/fixtures/format-2 was written by release 0.2.0, and must never change. One run is LoRA on examples, over the
+// model of format-1. The other is of our own model type, with Muon, on a mixture.
+TEST(format_2_resumes) {
+    const Text from = shell_word(fixtures.s);
+    succeed(text("cp -R %s/format-1/* %s/format-2/* . && mv step-000004 base", from.s, from.s).s);
+    succeed("for run in adapter mixture; do mkdir run-$run && cp -R $run/step-000004 run-$run; done");
+    TRAIN("--out run-adapter --resume --init base --data examples.jsonl");
+    check_goes_on_as("run-adapter", "adapter");
+    TRAIN("--out run-mixture --resume --mix 2:shards --mix 1:examples.jsonl");
+    check_goes_on_as("run-mixture", "mixture");
+    CHECK(json_get(records("run-mixture", "val_loss").at[0], "churn")); // so first_experts.bin was read
 }
 
 TEST(init_takes_the_newest_weights) {

@@ -45,7 +45,7 @@ def copy_of_the_project(folder):
     for name in ("moe", "tokenizer", "dev", "docs", "scripts"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True)
     shutil.copytree(ROOT / "build/gpusim", folder / "build/gpusim", symlinks=True, ignore=lambda *_: ["tests"])
-    for pattern in ("*.[ch]", "*.cu", "Makefile", "README.md", "LICENSE", "test_moe", "moe_tokenize", "build/*"):
+    for pattern in ("*.[ch]", "*.cu", "Makefile", "*.md", "LICENSE", "test_moe", "moe_tokenize", "build/*"):
         for path in ROOT.glob(pattern):
             if path.is_file():
                 shutil.copy2(path, folder / path.relative_to(ROOT))

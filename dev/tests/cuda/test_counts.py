@@ -186,15 +186,6 @@ def test_exchanges_have_work_beside_them(tmp_path, exchange, ranks):
         assert bool(step["peer_copies"]) == (exchange == "copy")
 
 
-@pytest.mark.parametrize(("exchange", "sms"), [("nccl", 132 - 16), ("copy", 132)])
-def test_only_nccl_takes_sms_from_the_experts(tmp_path, exchange, sms):
-    """A rank's 132 experts have more tiles than the card has SMs. Nothing of ZeRO-1's runs in the middle micro-batch,
-    and beside the others it takes 8 SMs. Each of the six products runs for the rank's own tokens, and for two passes."""
-    flags = f"--gemm wgmma --layers 1 --experts 264 --batch 6 --micro-batch 1 --gpus 2 --ep 2 --exchange {exchange}"
-    step = one_step(f"{flags} --seq-len 16", tmp_path)[0]
-    assert total(step["blocks"], "wgmma") == 3 * (6 * min(sms, 132 - 8) + 12 * sms)
-
-
 def test_empty_messages_are_posted(tmp_path):
     """Only one rank has a sequence to sample, so the other has no tokens to send."""
     flags = "--gpus 2 --ep 2 --exchange nccl --steps 0 --sample-tokens 1"

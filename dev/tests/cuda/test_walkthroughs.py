@@ -35,9 +35,9 @@ def test_readme_commands(tmp_path):
     env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
     for line in "".join(others).splitlines():
         command = line.split(" #")[0].strip()
-        if command in ("make test", "scripts/finetune.sh"):
-            continue  # CI has a stage for the first, and test_scripts.py runs the second
-        if not command.startswith("make") and "--steps" not in command:
+        if command == "scripts/finetune.sh":
+            continue  # test_scripts.py runs it
+        if not re.search("^make|moe_plot|--steps|--dry-run", command):
             command += f" {BRIEFLY if '--init' in command else SHRUNK}"
         run(["sh", "-c", f"{SIMULATOR} {command}" if "--gpus" in command else command], folder, **env)
     assert (folder / "runs/book/step-002000").is_dir() and (folder / ".local/bin/moe_tokenize").exists()

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT, TOKENIZER, TRAINER, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(("program", "page"), [(TRAINER, "command-line.md"), (TOKENIZER, "data.md")])
@@ -46,4 +46,4 @@ def test_map_has_every_header():
 
 def test_readme_lists_every_page():
     readme, *others = PAGES
-    assert [page.name for page in others if f"](docs/{page.name})" not in readme.read_text()] == []
+    assert [page.name for page in others if f"]({page.relative_to(ROOT)})" not in readme.read_text()] == []

@@ -1,5 +1,6 @@
 """A run that is killed, or whose disk fails, loses only the steps since its last save. `pytest -s` prints counts."""
 
+import gzip
 import os
 import random
 import shutil
@@ -13,11 +14,14 @@ from pathlib import Path
 import pytest
 from support import MPIRUN, ROOT, json_lines, run, shared_library
 
-MODEL = "--family glm4_moe --layers 1 --dim 8 --heads 1 --experts 2 --expert-dim 4 --seq-len 8 --batch 4 --device cpu"
-RUN = f"{MODEL} --data text.txt --peak-tflops 1 --sample-tokens 0 --eval-tokens 16 --eval-every 1 --save-every 1"
-RUN += " --schedule constant --warmup 1 --resume"
-STATE = ("model.safetensors", "trainer/adam_m.bin", "trainer/adam_v.bin")
-FILES = (*STATE, "config.json", "tokenizer.json", "tokenizer_config.json")
+MODEL = "--family glm4_moe --layers 1 --dim 8 --heads 1 --experts 2 --expert-dim 4"
+JOB = "--seq-len 8 --batch 4 --device cpu --peak-tflops 1 --sample-tokens 0 --eval-tokens 16 --eval-every 1"
+JOB += " --save-every 1 --schedule constant --warmup 1 --resume"
+RUN = f"{MODEL} --data text.txt {JOB}"
+OTHER_RUNS = {  # these have the other kinds of checkpoint, and of token cache
+    "adapter": f"--init base --lora 2 --data examples.jsonl {JOB}",
+    "mixture": f"{MODEL} --qk-norm whole --optimizer muon --mix 2:text.txt --mix 1:more.txt.gz {JOB}",
+}
 TIMES = ("elapsed_s", "ms", "tokens_per_s", "tflops", "mfu", "comm_ms")
 
 
@@ -47,7 +51,11 @@ def run_to_the_end(command):
 
 
 def contents(folder):
-    return [Path(folder, name).read_bytes() for name in FILES]
+    """This leaves out the trainer's state and its checksum, which have times and paths, and what evaluations add."""
+    left_out = ("state.json", "checksums.json", "first_experts.bin")
+    files = [path for path in Path(folder).rglob("*.*") if path.name not in left_out]
+    assert len(files) >= 6
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 def log_without_times(out):
@@ -94,14 +102,14 @@ def check_order(trace):
     assert not any("step-" in path for path in unsynced)
 
 
-def fail_each_call(start, with_fault, kind, faults, stride=1):
+def fail_each_call(start, with_fault, kind, faults, stride=1, job=RUN):
     """Makes each call of a run fail in turn, and checks that resuming then gives the undisturbed run's result.
 
     That run resumes from step 1, takes step 2, saves it and removes step 1. With a `stride` of 1, a new run is
     tried too. `start` is the command that starts the trainer, and `with_fault` makes the command with
     `faults` preloaded.
     """
-    flags = f"{RUN} --keep 1 --out {Path('run').resolve()}"
+    flags = f"{job} --keep 1 --out {Path('run').resolve()}"
 
     def attempt(call, before):
         shutil.rmtree("run", ignore_errors=True)
@@ -111,8 +119,8 @@ def fail_each_call(start, with_fault, kind, faults, stride=1):
         setting = f"env LD_PRELOAD={faults} FAULT={kind}:{call} FAULT_IN={Path('run').resolve()} FAULT_LOG=calls"
         return run(with_fault(setting, f"{flags} --steps {2 if before else 1}"), status=None, seconds=300)
 
-    run_to_the_end(f"{start} {RUN} --steps 2 --keep 0 --out whole")
-    run_to_the_end(f"{start} {RUN} --steps 1 --out first")
+    run_to_the_end(f"{start} {job} --steps 2 --keep 0 --out whole")
+    run_to_the_end(f"{start} {job} --steps 1 --out first")
     counts = Counter()
     for before in ("first", None) if stride == 1 else ("first",):
         assert attempt(10**6, before).returncode == 0
@@ -137,7 +145,7 @@ def fail_each_call(start, with_fault, kind, faults, stride=1):
                 assert not saves or whole_checkpoints()[-1] == 2
                 assert "saved" not in done.stdout or whole_checkpoints()[-1] == 2
             assert whole_checkpoints() or not before
-            assert not before or Path("run/latest/config.json").exists()
+            assert not before or Path("run/latest/tokenizer.json").exists()
             run_to_the_end(f"{start} {flags} --steps 2")
             check_ends_as_the_whole_run(2, lost_records)
             counts[name] += 1
@@ -149,6 +157,18 @@ def fail_each_call(start, with_fault, kind, faults, stride=1):
 def test_every_call_of_a_save(kind, trainer, faults):
     counts = fail_each_call(trainer, lambda setting, flags: f"{setting} {trainer} {flags}", kind, faults)
     assert {"open", "pwrite", "fflush", "fsync", "close", "rename", "symlink", "mkdir"} <= counts.keys()
+
+
+@pytest.mark.parametrize("kind", ["fail", "kill"])
+@pytest.mark.parametrize("name", OTHER_RUNS)
+def test_every_call_of_other_saves(name, kind, trainer, faults):
+    Path("examples.jsonl").write_text("".join(f'{{"prompt": "{i}", "completion": "{i * i}"}}\n' for i in range(99)))
+    Path("more.txt.gz").write_bytes(gzip.compress(b"".join(b"%d " % (i**3) for i in range(200))))
+    run(f"{trainer} {MODEL} --device cpu --steps 0 --sample-tokens 0 --out base")
+    counts = fail_each_call(
+        trainer, lambda setting, flags: f"{setting} {trainer} {flags}", kind, faults, job=OTHER_RUNS[name]
+    )
+    assert {"open", "pwrite", "fsync", "close", "rename", "mkdir"} <= counts.keys()
 
 
 def test_every_call_of_the_second_rank(trainer, faults):
