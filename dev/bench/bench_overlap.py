@@ -94,7 +94,8 @@ def measure(job: Job, rounds: int) -> list[str]:
     before = bytes_each_way(job.hosts)
     exchange = job.seconds() / 2
     token_bytes = (bytes_each_way(job.hosts) - before) / plan["steps"] - zero_1_bytes
-    fast, slow = [], []
+    fast: list[float] = []
+    slow: list[float] = []
     for _ in range(rounds):
         for times, rate in ((slow, token_bytes / exchange), (fast, None)):
             limit_link(job.hosts, rate)

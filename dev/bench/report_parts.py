@@ -250,7 +250,7 @@ class Report:
         tokens, dim = self.sizes.layers[0][:2]
         for line in self.runner.json_lines(self.bench, "exchange", tokens, dim, expected=3):
             yield f"Two processes on one card sent each other {line['bytes']:,} bytes by CUDA IPC, ordered by stream"
-            yield f"flags, and all arrived. That took {line['ms']:.3f} ms, which says nothing of a link between cards.\n"
+            yield f"flags, and all arrived. It took {line['ms']:.3f} ms, which is not the speed of a link.\n"
 
     # ------------------------------------------------------------------------------------------------------------------
     # Kernels

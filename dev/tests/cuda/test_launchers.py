@@ -119,7 +119,7 @@ def test_missing_rank(tmp_path):
     check_one_message([slurm_task(1, 2, tmp_path, TRAIN_MOE_TIMEOUT=1)], "rank 0 has not appeared")
 
 
-# A victim is a rank and the NCCL call or peer copy at which it dies. The 1st is at the start, and the 120th in training.
+# A victim is a rank and the NCCL call or peer copy at which it dies. The 120th is in training.
 @pytest.mark.parametrize("victim", ["1:1", "3:120"])
 def test_dead_rank(tmp_path, victim):
     result = simulate(f"{JOB} --gpus 4 --steps 100", tmp_path, GPUSIM_KILL=victim)

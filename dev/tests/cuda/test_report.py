@@ -53,7 +53,8 @@ elif program == "train_moe":
     if "--out" in words:
         out = Path(flag("--out"))
         out.mkdir()
-        settings = {"exchange": flag("--exchange", "auto").replace("auto", "copy"), "gemm": gemm, "attention": attention, "micro_batch": int(flag("--micro-batch", 24))}
+        settings = {"gemm": gemm, "attention": attention, "micro_batch": int(flag("--micro-batch", 24))}
+        settings["exchange"] = flag("--exchange", "auto").replace("auto", "copy")
         (out / "settings.json").write_text(json.dumps(settings))
         ms = {"wgmma": 400, "mma": 500, "cublas": 800}[gemm]
         step = {"tokens_per_s": 1.2e8 / ms, "tflops": 1.6e5 / ms, "mfu": 160 / ms, "max_load": 1.5, "comm_ms": 7}
