@@ -53,4 +53,4 @@ static bool take_tasks(TaskRange *taken, TaskQueues *queues, size_t thread, doub
 // A loop over the tasks that this thread takes, for use in a parallel region. It takes them a quarter at a time.
 #define FOR_OWN_TASKS(task, queues)                                          \
     for (TaskRange taken; take_tasks(&taken, queues, thread_index(), 0.25);) \
-        for (size_t task = taken.from; task < taken.to; task++)
+        for (size_t task = taken.from; (task) < taken.to; (task)++)

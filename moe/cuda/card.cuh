@@ -107,7 +107,7 @@ static Card card_find(size_t local_rank) {
 
 // The driver's functions are found at run time, since a machine without a driver has no libcuda to link with. One that
 // is missing is null.
-#define DRIVER_FUNCTION(name) ((decltype(&name))driver_function(#name))
+#define DRIVER_FUNCTION(name) ((decltype(&(name)))driver_function(#name))
 
 static void *driver_function(const char *name) {
     void *function = nullptr;
