@@ -238,7 +238,8 @@ class Report:
         def cells(ep: int, exchange: str) -> list[str]:
             flags = ["--gpus", ranks, "--ep", ep, "--exchange", exchange]
             run = self.train("fine", *self.batch(ranks), *flags, expected=22)
-            return [run.settings["exchange"], *self.speed("fine", run, ranks), f"{run.step['comm_ms']:.1f}"]
+            ran_by = run.settings["exchange"] if ep > 1 else "nothing"
+            return [ran_by, *self.speed("fine", run, ranks), f"{run.step['comm_ms']:.1f}"]
 
         yield f"This is fine on {ranks} GPUs, each with the usual batch. `auto` takes the copy engines if they pass"
         yield "their trial. The target for `--ep` over all of eight H100s is 0.85 of the speed of `--ep 1`.\n"

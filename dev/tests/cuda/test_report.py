@@ -263,7 +263,7 @@ def test_the_build_counts_against_the_time(report):
     assert out.seconds < 10 and re.search(r"after 56\d s of building", out.text)
     assert "| fine | 40.0% | 40% | not measured |" in out.part("Targets")
     assert "| fine | NO TIME LEFT |" in out.part("Five times the batch")
-    assert len(out.failed) == 10 and all(name.endswith(" (unfinished)") for name in out.failed), out.failed
+    assert len(out.failed) == 11 and all(name.endswith(" (unfinished)") for name in out.failed), out.failed
 
 
 def test_without_a_card_every_part_that_trains_fails(report):
@@ -274,7 +274,7 @@ def test_without_a_card_every_part_that_trains_fails(report):
 
 def test_gpu_report_under_the_simulator(tmp_path):
     """All parts but the last, for which torch.compile would take minutes on a CPU."""
-    parts = "ceilings steps profiles batch choices attention experts tests peer pytorch gpus"
+    parts = "ceilings steps profiles batch choices attention experts tests exchange peer pytorch gpus"
     command = [SIMULATOR, "make", "gpu-report", f"REPORT_FLAGS=--toy --out {tmp_path}/report.md --parts {parts}"]
     result = run(command, ROOT, status=None, GPUSIM_GPUS=2, GPUSIM_ARCH=90)
     assert (tmp_path / "report.md").exists(), result.stdout + result.stderr
@@ -296,9 +296,10 @@ def test_gpu_report_under_the_simulator(tmp_path):
         "| fine | bfloat16 by grouped_mm |",
         "| PyTorch's flash |",
         "| even | PyTorch's grouped_mm |",
-        "| 2 | not given |",
-        "| 1 | not given |",
-        "| 2 | 2 |",
+        "4,096 bytes by CUDA IPC",
+        "| 2 | auto | copy |",
+        "| 1 | auto | nothing |",
+        "| 2 | nccl | nccl |",
         "(eager, the only mode measured)",
     )
     assert not [phrase for phrase in expected if phrase not in text], text

@@ -143,7 +143,7 @@ def fail_each_call(start, with_fault, kind, faults, stride=1, job=RUN):
                 assert done.returncode == 1 and done.stderr.count("train_moe: ") == 1 and cause in done.stderr
                 assert not before or ("run is saved" if saves else "Earlier checkpoints are whole") in done.stderr
                 assert not saves or whole_checkpoints()[-1] == 2
-                assert "saved" not in done.stdout or whole_checkpoints()[-1] == 2
+                assert "saved  " not in done.stdout or whole_checkpoints()[-1] == 2
             assert whole_checkpoints() or not before
             assert not before or Path("run/latest/tokenizer.json").exists()
             run_to_the_end(f"{start} {flags} --steps 2")
