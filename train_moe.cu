@@ -7,7 +7,7 @@
 //   T   tokens in a sequence           Q    the width of q, heads * D              K   experts chosen for each token
 //   N   B * T tokens                   KV   the width of k, kv_heads * D           H   an expert's hidden width
 //   C   channels, the model's width    W    the width of q, k and v together       R   rows, N * K on a single rank
-//   V   the vocabulary's size          O    a linear layer's output width          F   the most ranks it is sent to
+//   V   the vocabulary's size          O    a linear layer's output width          F   other ranks per token, at most
 //
 // Words, besides train_moe.c's gate, slot, row, rank and GEMM
 //   card    the GPU; the host is the CPU that launches kernels on it
