@@ -42,6 +42,7 @@
 #include "moe/cpu/gemm.h"               // gemm, for every large product: A_BT is a @ b.T, A_B a @ b, AT_B a.T @ b
 #include "moe/cpu/parameter.h"          // Parameter, a tensor's data and grad; gemm_by_weights and gemm_into_gradient
 #include "moe/cpu/attention.h"          // attention_forward and attention_backward
+#include "moe/cpu/kv_cache.h"           // attention_with_cache, for sampling
 #include "moe/cpu/sort.h"               // sort_by_key, a stable counting sort, and sum_of
 #include "moe/cpu/tensor_collectives.h" // all_gather, reduce_scatter and post_all_to_all
 #include "moe/cpu/muon.h"               // the other optimiser, a variant
@@ -1291,18 +1292,6 @@ static void norm_forward(const Model *m, float *out, const float *x, Parameter w
 static void norm_backward(Model *m, const float *x, Parameter w, size_t N) {
     rmsnorm_backward(m->dstream, w.grad, m->s.chunk_dw, m->dnormed, x, w.data, N, m->c->dim, (float)m->c->norm_eps);
     lap("rmsnorm backward");
-}
-
-// In sampling, the new tokens' keys and values join those of the `past` ones in the layer's KV cache. The prompt comes
-// all at once, and then each token alone.
-static void attention_with_cache(Attention a, float *cache, size_t past) {
-    size_t k_size = a.k.heads * a.k.D, pitch = k_size + a.v.heads * a.v.D;
-    for (size_t t = 0; t < a.T; t++) memcpy(cache + (past + t) * pitch, head_at(a.k, t, 0), pitch * sizeof *cache);
-    a.k.at = cache;
-    a.v.at = cache + k_size;
-    a.k.pitch = a.v.pitch = pitch;
-    if (past) attention_of_one_query(a, past + 1);
-    else attention_forward(a);
 }
 
 // Attention's output is linear in v, so Granite's residual multiplier is applied to that.

@@ -7,8 +7,8 @@
 #pragma once
 #include "moe/base/base.h"
 #include "moe/base/threads.h"
-#include "moe/cpu/gemm.h"
 #include "moe/cpu/simd.h"
+#include "moe/cpu/small_gemm.h"
 #include "moe/cpu/work_stealing.h"
 #include <float.h>
 
@@ -296,33 +296,5 @@ static void attention_backward(Attention a, AttentionGradients g) {
             add_to(head_at(g.dk, n, key_head_of(&a, h)), part, D);
             add_to(head_at(g.dv, n, key_head_of(&a, h)), part + D, Dv);
         }
-    }
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Sampling. There is one query, which would leave all lanes but one idle, so this goes a key at a time.
-
-// Here q and out have one token, and k and v have `keys`.
-static void attention_of_one_query(Attention a, size_t keys) {
-    size_t D = a.q.D, Dv = a.v.D;
-#pragma omp parallel for
-    for (size_t h = 0; h < a.q.heads; h++) {
-        size_t key_head = key_head_of(&a, h);
-        float *out = memset(head_at(a.out, 0, h), 0, Dv * sizeof *out);
-        float max = -FLT_MAX, total = 0;
-        for (size_t key = 0; key < keys; key++) {
-            float score = dot(head_at(a.q, 0, h), head_at(a.k, key, key_head), D) * a.scale;
-            if (score > max) { // the online softmax again
-                scale_row(out, expf(max - score), Dv);
-                total *= expf(max - score);
-                max = score;
-            }
-            float term = expf(score - max);
-            const float *v = head_at(a.v, key, key_head);
-            for (size_t d = 0; d < Dv; d += VL)
-                vput(out + d, vfma(vsplat(term), vget(v + d, Dv - d), vget(out + d, Dv - d)), Dv - d);
-            total += term;
-        }
-        scale_row(out, 1 / total, Dv);
     }
 }

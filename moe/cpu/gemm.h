@@ -50,14 +50,13 @@ typedef struct {
     Epilogue *epilogue;  // optional
     const void *context; // for the epilogue
 
+    // These serve variants.
     bool bf16;                        // both operands are rounded as they are packed; the sums stay in fp32
     const uint16_t *b_in_bf16;        // if set, it replaces b under A_BT or A_B
     size_t a_pitch, b_pitch, c_pitch; // if set, the distance between rows, for a matrix that is part of a wider one
 } Gemm;
 
 static size_t gemm_flops; // of all calls so far, for --profile and to test the FLOP formula against
-
-static _Thread_local _Alignas(CACHE_LINE) float packed_a[MC * PACKED_STRIDE], packed_b[NC * PACKED_STRIDE];
 
 static size_t pitch_or(size_t pitch, size_t width) { return pitch ? pitch : width; }
 
@@ -273,9 +272,9 @@ static void for_each_gemm_task(const Gemm *g, const GemmSchedule *s, TaskRange u
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Sampling multiplies each matrix by a single row. Packing would then cost several times as much as the product, whose
-// speed is that of memory. So each element of c is a plain dot product with a row of b, where that lies. Nothing
-// is rounded here.
+// Variant: sampling multiplies each matrix by a single row. Packing would then cost several times as much as the
+// product, whose speed is that of memory. So each element of c is a plain dot product with a row of b, where that lies.
+// Nothing is rounded here.
 
 static bool is_sampling; // only then is this way taken, since its sums have other bits
 
@@ -317,62 +316,6 @@ static void gemm_of_single_rows(const Gemm *g) {
         }
     }
     gemm_flops += 2 * g->m * g->n * g->k;
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Attention's products are so small that they stay in cache, and one thread does each. They are a Tile of up to MC
-// rows, and of any width. In fp32 they need no packing.
-
-static void tiles_in_place(Tile whole) {
-    Tile t = whole;
-    for (size_t j = 0; j < whole.n; j += NR)
-        for (size_t i = 0; i < whole.m; i += t.m) {
-            t.c = whole.c + i * t.ldc + j;
-            t.add = whole.add ? whole.add + i * t.ldc + j : NULL;
-            t.a.at = whole.a.at + i * t.a.row_stride;
-            t.b = whole.b + j;
-            t.m = whole.m - i == 8 ? 4 : min_size(MR, whole.m - i); // 4 + 4 rows waste no registers, as 6 + 2 would
-            t.n = min_size(NR, whole.n - j);
-            microkernel(&t);
-        }
-}
-
-// In bf16, both operands are packed, but keep their layout. One of a's strides must be 1.
-static void gemm_in_cache(Tile whole) {
-    if (!whole.bf16) {
-        tiles_in_place(whole);
-        return;
-    }
-    enum { PITCH = MC + 16 }; // of a transposed a, which has KC / 2 rows of words at most
-    static_assert(KC / 2 * PITCH <= MC * PACKED_STRIDE, "a transposed a fits in packed_a");
-    const bool transposed = whole.a.col_stride != 1;
-    for (size_t p = 0; p < whole.k; p += KC) {
-        const size_t k = min_size(KC, whole.k - p);
-        const Submatrix a_by_rows = {.at = whole.a.at,
-                                     .stride = whole.a.row_stride,
-                                     .rows = whole.m,
-                                     .col = p,
-                                     .cols = k,
-                                     .pairing = PAIR_COLUMNS};
-        const Submatrix a_by_columns = {
-            .at = whole.a.at, .stride = whole.a.col_stride, .row = p, .rows = k, .cols = whole.m, .pairing = PAIR_ROWS};
-        if (transposed) pack_rows(packed_a, PITCH, a_by_columns);
-        else pack_rows(packed_a, PACKED_STRIDE, a_by_rows);
-        Tile t = whole;
-        t.a = (Strided){packed_a, transposed ? 1 : PACKED_STRIDE, transposed ? PITCH : 1};
-        t.b = packed_b;
-        t.ldb = NR;
-        t.k = ceil_div(k, 2);
-        for (size_t j = 0; j < whole.n; j += NR) {
-            t.n = min_size(NR, whole.n - j);
-            t.c = whole.c + j;
-            t.add = p ? t.c : whole.add ? whole.add + j : NULL;
-            const Submatrix b = {
-                .at = whole.b, .stride = whole.ldb, .row = p, .rows = k, .col = j, .cols = t.n, .pairing = PAIR_ROWS};
-            pack_rows(packed_b, NR, b);
-            tiles_in_place(t);
-        }
-    }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

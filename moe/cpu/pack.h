@@ -9,6 +9,8 @@ enum {
     PACKED_STRIDE = KC + 16, // padded, so that packed rows and micro-panels fall into different cache sets
 };
 
+static _Thread_local _Alignas(CACHE_LINE) float packed_a[MC * PACKED_STRIDE], packed_b[NC * PACKED_STRIDE];
+
 // Under --precision bf16, packing rounds the operands, and pairs step p of k with step p + ceil(k / 2). If k is odd,
 // the last pair is filled up with 0.
 typedef enum { UNPAIRED, PAIR_COLUMNS, PAIR_ROWS } Pairing;
