@@ -22,7 +22,7 @@
 // and always add to the gradients of weights, unless those are NULL because the weights are frozen. Every sum is cut
 // into chunks by its shape alone and added in a fixed order, so any number of threads gives the same bits.
 //
-// A section whose title starts with "Variant" is not run by the default model, and can be skipped.
+// Plain ./train_moe trains without any section whose title starts with "Variant", so those can be skipped.
 
 // clang-format off
 #include "moe/base/base.h"              // the C library, min_size, ceil_div, and the clock
@@ -328,12 +328,14 @@ static void multiply(float *x, double factor, size_t N, size_t width, size_t pit
 //   The z-loss, logsumexp(z)^2, keeps the logits small. It is from Zoph et al. 2022, "ST-MoE".
 
 typedef struct {
-    float *logits;      // (N, E) z
-    float *p;           // (N, E) s / sum(s)
-    float *lse;         // (N) logsumexp(z)
-    int *ids;           // (N, K) the chosen experts
-    float *gates;       // (N, K)
-    int *counts;        // (B, E) how often each sequence chose each expert
+    float *logits; // (N, E) z
+    float *p;      // (N, E) s / sum(s)
+    float *lse;    // (N) logsumexp(z)
+    int *ids;      // (N, K) the chosen experts
+    float *gates;  // (N, K)
+    int *counts;   // (B, E) how often each sequence chose each expert
+
+    // These serve variants.
     const int *lengths; // (B) as in a Batch, or NULL. Padding has the ids -1, and no part in the losses.
     int *batch_counts;  // (E + 1) under --balance-scope batch, or NULL: see count_over_batch
 } Routing;
@@ -353,9 +355,26 @@ static void top_k(int *ids, const float *values, size_t E, size_t K) {
     }
 }
 
-// Variant: DeepSeek's group-limited routing. The experts form groups of neighbours, and a token may choose only from
-// its best few groups, which bounds the machines that it is sent to. A group counts as its largest value under softmax
-// scores, and as the sum of its two largest under sigmoids. The values of the other groups become -infinity.
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: the router's options, which are sigmoid scores, groups, a selection bias, and balancing over the batch
+
+// Sets p = s / sum(s) for sigmoid scores, as softmax(log(s)). The plain s / (sum(s) + eps) would let a router escape
+// the balancing loss, by making all its scores smaller than eps.
+static void normalize_sigmoids(float *p, const float *z, size_t E) {
+    for (size_t e = 0; e < E; e++) p[e] = fminf(z[e], 0) - log1pf(expf(-fabsf(z[e])));
+    softmax(p, p, E, 1);
+}
+
+// Returns -sum(p * log(p)).
+static float entropy_of(const float *p, size_t E) {
+    float sum = 0;
+    for (size_t e = 0; e < E; e++) sum -= p[e] > 0 ? p[e] * logf(p[e]) : 0;
+    return sum;
+}
+
+// In DeepSeek's group-limited routing, the experts form groups of neighbours, and a token may choose only from its best
+// few groups, which bounds the machines that it is sent to. A group counts as its largest value under softmax scores,
+// and as the sum of its two largest under sigmoids. The values of the other groups become -infinity.
 static void keep_best_groups(float *values, const Config *c) {
     size_t groups = c->expert_groups, size = c->experts / groups;
     size_t counted = c->router == SIGMOID_SCORES ? min_size(2, size) : 1;
@@ -372,8 +391,8 @@ static void keep_best_groups(float *values, const Config *c) {
         for (size_t e = 0; e < size; e++) values[(size_t)ranking[place] * size + e] = -INFINITY;
 }
 
-// Variant: chooses one token's experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within
-// its best groups, if there are several.
+// Chooses one token's experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within its best
+// groups, if there are several.
 static void choose_by_scores(int *ids, const float *z, const float *bias, const Config *c) {
     size_t E = c->experts;
     float values[E];
@@ -386,6 +405,26 @@ static void choose_by_scores(int *ids, const float *z, const float *bias, const 
     if (c->expert_groups > 1) keep_best_groups(values, c);
     top_k(ids, values, E, c->top_k);
 }
+
+// Under --balance-scope batch (Qiu et al. 2025, "Demons in the Detail"), f is each expert's share of the slots of all
+// ranks, in the step's micro-batches so far. A sequence is usually of one kind of text, so balancing each keeps the
+// experts from specialising in kinds. `earlier` (E) has this rank's counts from the micro-batches before this one. The
+// number of tokens goes after the counts.
+static void count_over_batch(Routing r, const size_t *earlier, size_t B, const Config *c) {
+    size_t E = c->experts;
+    size_t counts[E], slots = 0;
+    memcpy(counts, earlier, sizeof counts);
+    for (size_t i = 0; i < B * E; i++) counts[i % E] += (size_t)r.counts[i];
+    sum_words(counts, E, SUM_COUNTS);
+    for (size_t e = 0; e < E; e++) {
+        r.batch_counts[e] = (int)counts[e];
+        slots += counts[e];
+    }
+    r.batch_counts[E] = (int)(slots / c->top_k);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The router's choice, gates and losses, and their backward pass
 
 // Fills in r.ids. The scores are in the order of the logits, so those are compared: they tell experts apart even where
 // scores round to the same float.
@@ -428,12 +467,7 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
             continue;
         }
         r.lse[n] = softmax(p, z, E, 1);
-        if (sigmoids) {
-            // p = softmax(log(s)). The plain s / (sum(s) + eps) would let a router escape the balancing loss, by making
-            // all its scores smaller than eps.
-            for (size_t e = 0; e < E; e++) p[e] = fminf(z[e], 0) - log1pf(expf(-fabsf(z[e])));
-            softmax(p, p, E, 1);
-        }
+        if (sigmoids) normalize_sigmoids(p, z, E);
 
         float *gates = r.gates + n * K;
         float sum = 0;
@@ -446,23 +480,6 @@ static void router_forward(Routing r, size_t B, size_t T, const Config *c) {
         for (size_t k = 0; k < K; k++) gates[k] = gates[k] / total * (float)c->routed_scale;
     }
     count_choices(r.counts, r.ids, B, T, E, K);
-}
-
-// Variant: --balance-scope batch (Qiu et al. 2025, "Demons in the Detail"). A sequence is usually of one kind of text,
-// so balancing it keeps the experts from specialising in kinds. Here f is each expert's share of the slots of all
-// ranks, in the step's micro-batches so far. `earlier` (E) has this rank's counts from those before this one. The
-// number of tokens goes after the counts.
-static void count_over_batch(Routing r, const size_t *earlier, size_t B, const Config *c) {
-    size_t E = c->experts;
-    size_t counts[E], slots = 0;
-    memcpy(counts, earlier, sizeof counts);
-    for (size_t i = 0; i < B * E; i++) counts[i % E] += (size_t)r.counts[i];
-    sum_words(counts, E, SUM_COUNTS);
-    for (size_t e = 0; e < E; e++) {
-        r.batch_counts[e] = (int)counts[e];
-        slots += counts[e];
-    }
-    r.batch_counts[E] = (int)(slots / c->top_k);
 }
 
 // How often some tokens chose each expert, from which f = counts / (tokens * K).
@@ -488,10 +505,7 @@ static float balance_term(const float *p, Shares f, size_t E, size_t K) {
 static float entropy(Routing r, size_t n, const Config *c) {
     size_t E = c->experts;
     const float *p = r.p + n * E;
-    if (c->router == SOFTMAX_SCORES) return r.lse[n] - dot(p, r.logits + n * E, E);
-    float sum = 0;
-    for (size_t e = 0; e < E; e++) sum -= p[e] > 0 ? p[e] * logf(p[e]) : 0;
-    return sum;
+    return c->router == SOFTMAX_SCORES ? r.lse[n] - dot(p, r.logits + n * E, E) : entropy_of(p, E);
 }
 
 // Adds one layer's losses to the totals, and its counts to `load` (E). Scratch: terms (3, N).
@@ -803,19 +817,20 @@ typedef struct {
 
 // A layer's weights, and what it keeps for its backward pass. Under --recompute (activation checkpointing), each layer
 // has only x, traffic, and its routing's ids and batch_counts to itself. All layers share the other buffers, which
-// backward fills again.
+// backward fills again by a forward pass whose `out` is NULL. Such a recomputation stops when it has what is needed.
 typedef struct {
     Parameters w;
-    float *x, *attn_in;      // (N, C) the layer's input, and that normalised
-    float *qkv, *rotated;    // (N, W) before and after QK-norm and RoPE
-    float *attended, *lse;   // (N, Q), (B, heads, T) attention's outputs
-    float *middle, *mlp_in;  // (N, C) the residual stream after attention, and that normalised
-    float *mlp_h, *expert_h; // h of the dense or shared MLP, and of the routed experts
+    float *x, *attn_in;     // (N, C) the layer's input, and that normalised
+    float *qkv, *rotated;   // (N, W) before and after QK-norm and RoPE
+    float *attended, *lse;  // (N, Q), (B, heads, T) attention's outputs
+    float *middle, *mlp_in; // (N, C) the residual stream after attention, and that normalised
+    float *expert_h;        // (R, 2 H) see Experts
     Routing routing;
-    Rows rows;       // of this rank's own tokens and experts
-    float *kv_cache; // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
+    Rows rows; // of this rank's own tokens and experts
 
     // These serve variants.
+    float *kv_cache;              // (tokens, W - Q) in sampling, the rotated k and v of the tokens so far
+    float *mlp_h;                 // h of the dense or shared MLP
     float *shared_gates;          // (N)
     float *q_latent, *q_normed;   // (N, q_rank) before and after its norm
     float *kv_latent, *kv_normed; // (N, kv_rank + rope_dim), (N, kv_rank)
@@ -957,27 +972,27 @@ static void low_rank_backward(float *dx, const float *add, ModelScratch *s, cons
     linear_backward(dx, add, s->dlatent, x, p.down, N, p.width, C);
 }
 
-// Writes l->qkv.
+// Writes l->qkv. Dp, Dr and Dv are the widths of kp[h], kr and v[h].
 static void latent_forward(Model *m, Layer *l, size_t N) {
     const Config *c = m->c;
-    size_t C = c->dim, P = c->head_dim, R = c->rope_dim, Dv = c->v_dim;
+    size_t C = c->dim, Dp = c->head_dim, Dr = c->rope_dim, Dv = c->v_dim;
     low_rank_forward(m->s.latent_q, l->attn_in, q_projection(l, c), N, C);
     low_rank_forward(m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
         for (size_t h = 0; h < c->heads; h++) {
-            const float *from = m->s.latent_q + (n * c->heads + h) * (P + R);
+            const float *from = m->s.latent_q + (n * c->heads + h) * (Dp + Dr);
             float *q = head_at(q_in(l->qkv, c), n, h);
-            memcpy(q, from, P * sizeof *q);
-            for (size_t i = 0; i < R; i++) q[P + i] = from[P + rotary_source(i, R, c->rope_interleaved)];
+            memcpy(q, from, Dp * sizeof *q);
+            for (size_t i = 0; i < Dr; i++) q[Dp + i] = from[Dp + rotary_source(i, Dr, c->rope_interleaved)];
         }
-        const float *kr = l->kv_latent + n * (c->kv_rank + R) + c->kv_rank;
+        const float *kr = l->kv_latent + n * (c->kv_rank + Dr) + c->kv_rank;
         for (size_t h = 0; h < c->kv_heads; h++) {
-            const float *from = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
+            const float *from = m->s.expanded + (n * c->kv_heads + h) * (Dp + Dv);
             float *k = head_at(k_in(l->qkv, c), n, h);
-            memcpy(k, from, P * sizeof *k);
-            for (size_t i = 0; i < R; i++) k[P + i] = kr[rotary_source(i, R, c->rope_interleaved)];
-            memcpy(head_at(v_in(l->qkv, c), n, h), from + P, Dv * sizeof *from);
+            memcpy(k, from, Dp * sizeof *k);
+            for (size_t i = 0; i < Dr; i++) k[Dp + i] = kr[rotary_source(i, Dr, c->rope_interleaved)];
+            memcpy(head_at(v_in(l->qkv, c), n, h), from + Dp, Dv * sizeof *from);
         }
     }
 }
@@ -985,22 +1000,22 @@ static void latent_forward(Model *m, Layer *l, size_t N) {
 // Takes m->s.dqkv back to m->dnormed. Each copy above is reversed, and kr's gradient is the sum over its heads.
 static void latent_backward(Model *m, Layer *l, size_t N) {
     const Config *c = m->c;
-    size_t C = c->dim, P = c->head_dim, R = c->rope_dim, Dv = c->v_dim;
+    size_t C = c->dim, Dp = c->head_dim, Dr = c->rope_dim, Dv = c->v_dim;
 #pragma omp parallel for
     for (size_t n = 0; n < N; n++) {
         for (size_t h = 0; h < c->heads; h++) {
             const float *dq = head_at(q_in(m->s.dqkv, c), n, h);
-            float *to = m->s.latent_q + (n * c->heads + h) * (P + R);
-            memcpy(to, dq, P * sizeof *to);
-            for (size_t i = 0; i < R; i++) to[P + rotary_source(i, R, c->rope_interleaved)] = dq[P + i];
+            float *to = m->s.latent_q + (n * c->heads + h) * (Dp + Dr);
+            memcpy(to, dq, Dp * sizeof *to);
+            for (size_t i = 0; i < Dr; i++) to[Dp + rotary_source(i, Dr, c->rope_interleaved)] = dq[Dp + i];
         }
-        float *dkr = memset(m->s.dlatent + n * (c->kv_rank + R) + c->kv_rank, 0, R * sizeof *dkr);
+        float *dkr = memset(m->s.dlatent + n * (c->kv_rank + Dr) + c->kv_rank, 0, Dr * sizeof *dkr);
         for (size_t h = 0; h < c->kv_heads; h++) {
             const float *dk = head_at(k_in(m->s.dqkv, c), n, h);
-            float *to = m->s.expanded + (n * c->kv_heads + h) * (P + Dv);
-            memcpy(to, dk, P * sizeof *to);
-            for (size_t i = 0; i < R; i++) dkr[rotary_source(i, R, c->rope_interleaved)] += dk[P + i];
-            memcpy(to + P, head_at(v_in(m->s.dqkv, c), n, h), Dv * sizeof *to);
+            float *to = m->s.expanded + (n * c->kv_heads + h) * (Dp + Dv);
+            memcpy(to, dk, Dp * sizeof *to);
+            for (size_t i = 0; i < Dr; i++) dkr[rotary_source(i, Dr, c->rope_interleaved)] += dk[Dp + i];
+            memcpy(to + Dp, head_at(v_in(m->s.dqkv, c), n, h), Dv * sizeof *to);
         }
     }
     low_rank_backward(m->dnormed, NULL, &m->s, m->s.expanded, l->attn_in, kv_projection(l, c), N, C);
@@ -1008,9 +1023,10 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Variant: Qwen2's gate on the shared experts. Each token's row of that MLP has the gate sigmoid(mlp_in @ w.T).
-//   w (1, C)
+// Variant: the MLP that every token goes through. It is a dense layer's MLP, or an MoE layer's shared experts (Dai et
+// al. 2024, "DeepSeekMoE") side by side as one wide MLP.
 
+// Qwen2 gives each token's row of its shared experts the gate sigmoid(mlp_in @ w.T), where w is (1, C).
 static void shared_gate_forward(Layer *l, size_t N, size_t C) {
     linear_forward(l->shared_gates, NULL, l->mlp_in, l->w.shared_gate, N, 1, C);
 #pragma omp parallel for
@@ -1025,12 +1041,6 @@ static void shared_gate_backward(Model *m, Layer *l, const Experts *mlp, size_t 
     linear_backward(m->dnormed, m->dnormed, m->s.dshared_logits, l->mlp_in, l->w.shared_gate, N, 1, mlp->C);
 }
 
-// ---------------------------------------------------------------------------------------------------------------------
-// A layer's MLPs: the one that every token goes through, if there is one, and this rank's routed experts. The first is
-// a dense layer's MLP, or an MoE layer's shared experts (Dai et al. 2024, "DeepSeekMoE") side by side as one wide MLP.
-//
-// From here on, a forward pass whose `out` is NULL is a recomputation, which stops when it has what backward needs.
-
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
     return (Experts){.rows = {.count = N, .gate = l->w.shared_gate.data ? l->shared_gates : NULL},
                      .up = l->w.mlp_up,
@@ -1039,19 +1049,6 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
                      .H = mlp_width(m->c, (size_t)(l - m->layers)),
                      .scale = (float)m->c->residual_scale,
                      .h = l->mlp_h,
-                     .a = m->s.a,
-                     .dh = m->s.dh,
-                     .dgate_parts = m->s.dgate_parts};
-}
-
-static Experts experts_of(const Model *m, const Layer *l, const Rows *rows) {
-    return (Experts){.rows = *rows,
-                     .up = l->w.expert_up,
-                     .down = l->w.expert_down,
-                     .C = m->c->dim,
-                     .H = m->c->expert_dim,
-                     .scale = (float)m->c->residual_scale,
-                     .h = l->expert_h,
                      .a = m->s.a,
                      .dh = m->s.dh,
                      .dgate_parts = m->s.dgate_parts};
@@ -1080,7 +1077,23 @@ static const float *mlp_backward(Model *m, Layer *l, size_t N) {
     return m->dnormed;
 }
 
-// The routed experts take N tokens forward in two steps, and back in two. Under --ep, other work goes in between.
+// ---------------------------------------------------------------------------------------------------------------------
+// A layer's routed experts take N tokens forward in two steps, and back in two, so that under --ep other work can go in
+// between.
+
+static Experts experts_of(const Model *m, const Layer *l, const Rows *rows) {
+    return (Experts){.rows = *rows,
+                     .up = l->w.expert_up,
+                     .down = l->w.expert_down,
+                     .C = m->c->dim,
+                     .H = m->c->expert_dim,
+                     .scale = (float)m->c->residual_scale,
+                     .h = l->expert_h,
+                     .a = m->s.a,
+                     .dh = m->s.dh,
+                     .dgate_parts = m->s.dgate_parts};
+}
+
 static void routed_up(Model *m, Layer *l, Rows *rows, TokenBuffers in, size_t N) {
     sort_rows(rows, in.ids, in.gates, N, m->c->top_k);
     Experts experts = experts_of(m, l, rows);
@@ -1115,8 +1128,8 @@ static void routed_backward_weights(Model *m, Layer *l, const Rows *rows, const 
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has the plan
-// of the all-to-all, with an example.
+// Variant: expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has
+// the plan of the all-to-all, with an example.
 //
 // To a token, the other ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token
 // is sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
@@ -1333,12 +1346,13 @@ static void attention_half_backward(Model *m, Layer *l, Batch batch) {
     norm_backward(m, l->x, l->w.attn_norm, N);
 }
 
-// A recomputation does not `choose`: the tokens go to the experts that they went to the first time.
+// A recomputation does not `choose`: the tokens go to the experts that they went to the first time. Without shared
+// experts, mlp_forward only returns l->middle, and mlp_backward NULL.
 static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool choose) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
     norm_forward(m, l->mlp_in, l->middle, l->w.mlp_norm, N);
-    if (!l->w.router.data) {
+    if (!l->w.router.data) { // a dense layer
         mlp_forward(m, l, out, N);
         return;
     }
@@ -1361,7 +1375,7 @@ static void mlp_half_forward(Model *m, Layer *l, float *out, Batch batch, bool c
 static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
     const Config *c = m->c;
     size_t N = batch.B * batch.T, C = c->dim;
-    if (!l->w.router.data) {
+    if (!l->w.router.data) { // a dense layer
         mlp_backward(m, l, N);
     } else {
         if (m->plan->layout.ep > 1) {
@@ -1392,7 +1406,7 @@ static double counted_head_loss(Model *m, Batch batch) {
         s->counted[count] = (int)n;
         s->counted_targets[count++] = batch.targets[n];
     }
-    gather_rows(s->counted_x, m->head_in, &(Rows){.count = count, .token = s->counted}, C);
+    embedding_forward(s->counted_x, (Parameter){.data = m->head_in}, s->counted, count, C); // gathers their rows
     double loss = head_loss(s->counted_dx, s->logits, s->per_token, s->counted_x, m->w.head, s->counted_targets,
                             batch.token_weight, batch.train, count, m->c->vocab, C);
     if (!batch.train) return loss;
@@ -1493,6 +1507,27 @@ static void model_next_token_logits(void *model, Batch batch, float *logits) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Variant: Muon. It takes AdamW's place in step 3 of the next section, for the matrices of attention and the MLPs.
+
+// No rank starts to iterate before all have sent what they must.
+static void muon(Model *m, Update update) {
+    FOR_TENSORS(t, m->plan->tensors) {
+        Slice owned = owned_slice(m->plan, t);
+        if (t->updater != MUON || !owned.count) continue;
+        muon_momentum(element(m, GRADIENTS, t, owned.first), element(m, ADAM_M, t, owned.first), owned.count, update);
+        post_cut_matrices(element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first), t, m->plan);
+        wait_for_messages();
+    }
+    FOR_TENSORS(t, m->plan->tensors) {
+        if (t->updater != MUON) continue;
+        FOR_STACKS(s, t, owned_slice(m->plan, t))
+            muon_update(element(m, WEIGHTS, t, s.slice.first), element(m, GRADIENTS, t, s.slice.first), s,
+                        owned_slice(m->plan, t), t->decay, update, m->s.muon);
+    }
+    lap("muon");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // AdamW under ZeRO-1 (Rajbhandari et al. 2020). Each rank has run forward and backward on its own part of the batch,
 // with whole copies of the weights that it holds. Plain data parallelism would now all-reduce the gradients, and every
 // rank would make the same update. ZeRO-1 cuts each bucket of tensors into shards, and gives each shard one owner:
@@ -1539,24 +1574,6 @@ static void adamw(float *w, float *gradient, float *m, float *v, size_t n, AdamR
     }
 }
 
-// Variant: step 3 for the tensors that Muon updates. No rank starts to iterate before all have sent what they must.
-static void muon(Model *m, Update update) {
-    FOR_TENSORS(t, m->plan->tensors) {
-        Slice owned = owned_slice(m->plan, t);
-        if (t->updater != MUON || !owned.count) continue;
-        muon_momentum(element(m, GRADIENTS, t, owned.first), element(m, ADAM_M, t, owned.first), owned.count, update);
-        post_cut_matrices(element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first), t, m->plan);
-        wait_for_messages();
-    }
-    FOR_TENSORS(t, m->plan->tensors) {
-        if (t->updater != MUON) continue;
-        FOR_STACKS(s, t, owned_slice(m->plan, t))
-            muon_update(element(m, WEIGHTS, t, s.slice.first), element(m, GRADIENTS, t, s.slice.first), s,
-                        owned_slice(m->plan, t), t->decay, update, m->s.muon);
-    }
-    lap("muon");
-}
-
 // Steps 3 and 4.
 static void model_optimizer_step(void *model, Update update) {
     Model *m = model;
@@ -1595,22 +1612,10 @@ static const Backend cpu_backend = {
 };
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The training loop. From here on, the model is known only by its Backend, so the same loop drives a GPU.
+// Variant: balancing without an auxiliary loss (DeepSeek-AI 2024, "DeepSeek-V3 Technical Report"), on either device.
+// Once a step, each expert's selection bias += rate * sign(mean count - its count). The counts are those of all ranks,
+// so every rank makes the same change.
 
-// After a linear warm-up, the rate is constant, follows half a cosine, or is constant until a linear decay at the end
-// (WSD, for warmup-stable-decay). Steps count from 1.
-static double learning_rate(const Options *o, size_t step) {
-    if (step <= o->warmup) return o->lr * (double)step / (double)o->warmup;
-    double left = (double)(o->steps - step);
-    double height = 1; // of the rate, from 0 at min_lr to 1 at lr
-    if (o->schedule == COSINE) height = (1 - cos(M_PI * left / (double)(o->steps - o->warmup))) / 2;
-    double decay = (double)min_size(o->decay_steps, o->steps - o->warmup);
-    if (o->schedule == WSD && left < decay) height = left / decay;
-    return height == 1 ? o->lr : o->min_lr + (o->lr - o->min_lr) * height;
-}
-
-// Balancing without an auxiliary loss (DeepSeek-AI 2024, "DeepSeek-V3 Technical Report"). Once a step, each expert's
-// bias += rate * sign(mean count - its count). The counts are those of all ranks, so every rank makes the same change.
 static void update_selection_bias(Device d, const size_t *load, float rate) {
     const Config *c = &d.plan->config;
     FOR_TENSORS(t, d.plan->tensors) {
@@ -1627,6 +1632,21 @@ static void update_selection_bias(Device d, const size_t *load, float rate) {
         }
         d.backend->write(d.model, WEIGHTS, t, (Slice){.first = 0, .count = E}, bias);
     }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The training loop. From here on, the model is known only by its Backend, so the same loop drives a GPU.
+
+// After a linear warm-up, the rate is constant, follows half a cosine, or is constant until a linear decay at the end
+// (WSD, for warmup-stable-decay). Steps count from 1.
+static double learning_rate(const Options *o, size_t step) {
+    if (step <= o->warmup) return o->lr * (double)step / (double)o->warmup;
+    double left = (double)(o->steps - step);
+    double height = 1; // of the rate, from 0 at min_lr to 1 at lr
+    if (o->schedule == COSINE) height = (1 - cos(M_PI * left / (double)(o->steps - o->warmup))) / 2;
+    double decay = (double)min_size(o->decay_steps, o->steps - o->warmup);
+    if (o->schedule == WSD && left < decay) height = left / decay;
+    return height == 1 ? o->lr : o->min_lr + (o->lr - o->min_lr) * height;
 }
 
 // Takes one optimiser step, with gradients accumulated over micro-batches. If the loss or the gradient is not finite,
