@@ -96,6 +96,21 @@ static void add_product(const Attention *a, float *out, size_t out_stride, Strid
 static Strided row_major(const float *tile) { return (Strided){.at = tile, .row_stride = LANES, .col_stride = 1}; }
 static Strided transposed(const float *tile) { return (Strided){.at = tile, .row_stride = 1, .col_stride = LANES}; }
 
+// A part of one query head's scores: the keys from `key` up to `key_end`, by the queries from `query` up to
+// `query_end`.
+typedef struct {
+    size_t b, h;
+    size_t key, key_end, query, query_end;
+} Scores;
+
+// Variant: under a document mask, a query does not see the keys of earlier documents. The tile is (queries, keys) in
+// backward and (keys, queries) in forward, which the two strides tell.
+static void hide_earlier_documents(float *tile, size_t query_stride, size_t key_stride, const Attention *a, Scores s) {
+    for (size_t query = s.query; query < s.query_end; query++)
+        for (size_t key = s.key; key < min_size(first_key(a, s.b, query), s.key_end); key++)
+            tile[(query - s.query) * query_stride + (key - s.key) * key_stride] = -INFINITY;
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // Forward. The queries are the lanes, and the keys go by a span at a time.
 
@@ -157,9 +172,10 @@ static void attention_forward(Attention a) {
             // The causal mask hides key j from the queries before it.
             for (size_t j = max_size(key, first); j < key + keys; j++)
                 for (size_t i = from; first + i < j; i++) p[(j - key) * LANES + i] = -INFINITY;
-            for (size_t i = 0; a.positions && i < queries; i++) // and keys of earlier documents are hidden too
-                for (size_t j = key; j < min_size(first_key(&a, b, first + i), key + keys); j++)
-                    p[(j - key) * LANES + i] = -INFINITY;
+            if (a.positions) {
+                Scores tile = {.b = b, .key = key, .key_end = key + keys, .query = first, .query_end = first + queries};
+                hide_earlier_documents(p, 1, LANES, &a, tile);
+            }
             online_softmax_update(&state, p, keys, from, a.scale);
             for (size_t i = from; key > 0 && i < queries; i++) scale_row(sum + i * Dv, state.rescale[i], Dv);
             add_product(&a, sum + from * Dv, Dv, transposed(p + from), v + key * a.v.pitch, a.v.pitch, queries - from,
@@ -176,13 +192,6 @@ static void attention_forward(Attention a) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Backward. Here the keys are the lanes.
-
-// A part of one query head's scores: the keys from `key` up to `key_end`, by the queries from `query` up to
-// `query_end`.
-typedef struct {
-    size_t b, h;
-    size_t key, key_end, query, query_end;
-} Scores;
 
 // Adds the gradients that come from one tile. Its keys and values are already in the thread's scratch, as lanes.
 static void attention_backward_tile(const Attention *a, const AttentionGradients *g, Scores s) {
@@ -204,9 +213,7 @@ static void attention_backward_tile(const Attention *a, const AttentionGradients
     // The causal mask hides from query j the keys after it.
     for (size_t j = s.query; j < min_size(s.query_end, s.key + lanes); j++)
         for (size_t i = j + 1 - s.key; i < lanes; i++) p[(j - s.query) * LANES + i] = -INFINITY;
-    for (size_t j = s.query; a->positions && j < s.query_end; j++) // and those of earlier documents
-        for (size_t i = s.key; i < min_size(first_key(a, s.b, j), s.key + lanes); i++)
-            p[(j - s.query) * LANES + i - s.key] = -INFINITY;
+    if (a->positions) hide_earlier_documents(p, LANES, 1, a, s);
     for (size_t j = 0; j < queries; j++) {
         float lse = a->lse[head * T + s.query + j];
         float delta = g->delta[head * T + s.query + j];

@@ -20,12 +20,12 @@ typedef struct {
     float *t, *u; // (rows, width)
 } Adapter;
 
-// Returns a product over the same groups as g, and in its precision.
-static Gemm grouped_like(const Gemm *g, Gemm product) {
+// Runs a product over the same groups as g, and in its precision.
+static void gemm_like(const Gemm *g, Gemm product) {
     product.offsets = g->offsets;
     product.groups = g->groups;
     product.bf16 = g->bf16;
-    return product;
+    gemm(product);
 }
 
 // Multiplies g's rows of t or u by the adapter's scale.
@@ -41,24 +41,23 @@ static void scale_rows(float *x, const Gemm *g, const Adapter *lora) {
 // c = add + t @ B.T
 static void adapter_forward(Gemm g, const Adapter *lora) {
     const size_t rank = lora->rank, width = lora->width;
-    gemm(grouped_like(
-        &g,
-        (Gemm){
-            .form = A_BT, .c = lora->t, .a = g.a, .b = lora->a, .m = g.m, .n = width, .k = g.k, .a_rows = g.a_rows}));
+    const Gemm to_t = {
+        .form = A_BT, .c = lora->t, .a = g.a, .b = lora->a, .m = g.m, .n = width, .k = g.k, .a_rows = g.a_rows};
+    gemm_like(&g, to_t);
     scale_rows(lora->t, &g, lora);
     if (!g.c) return;
     FOR_ADAPTED_PARTS(part, lora) {
         const size_t first = part.slice.first / rank; // of its channels among the outputs
-        gemm(grouped_like(&g, (Gemm){.form = A_BT,
-                                     .c = g.c + first,
-                                     .a = lora->t + part.part * rank,
-                                     .b = lora->b + part.slice.first,
-                                     .m = g.m,
-                                     .n = part.rows,
-                                     .k = rank,
-                                     .add = g.add ? g.add + first : NULL,
-                                     .a_pitch = width,
-                                     .c_pitch = g.n}));
+        gemm_like(&g, (Gemm){.form = A_BT,
+                             .c = g.c + first,
+                             .a = lora->t + part.part * rank,
+                             .b = lora->b + part.slice.first,
+                             .m = g.m,
+                             .n = part.rows,
+                             .k = rank,
+                             .add = g.add ? g.add + first : NULL,
+                             .a_pitch = width,
+                             .c_pitch = g.n});
     }
 }
 
@@ -66,37 +65,37 @@ static void adapter_forward(Gemm g, const Adapter *lora) {
 static void adapter_backward_input(Gemm g, const Adapter *lora) {
     const size_t rank = lora->rank, width = lora->width;
     FOR_ADAPTED_PARTS(part, lora)
-        gemm(grouped_like(&g, (Gemm){.form = A_B,
-                                     .c = lora->u + part.part * rank,
-                                     .a = g.a + part.slice.first / rank,
-                                     .b = lora->b + part.slice.first,
-                                     .m = g.m,
-                                     .n = rank,
-                                     .k = part.rows,
-                                     .a_rows = g.a_rows,
-                                     .a_pitch = g.k,
-                                     .c_pitch = width}));
+        gemm_like(&g, (Gemm){.form = A_B,
+                             .c = lora->u + part.part * rank,
+                             .a = g.a + part.slice.first / rank,
+                             .b = lora->b + part.slice.first,
+                             .m = g.m,
+                             .n = rank,
+                             .k = part.rows,
+                             .a_rows = g.a_rows,
+                             .a_pitch = g.k,
+                             .c_pitch = width});
     scale_rows(lora->u, &g, lora);
-    gemm(grouped_like(
-        &g, (Gemm){.form = A_B, .c = g.c, .a = lora->u, .b = lora->a, .m = g.m, .n = g.n, .k = width, .add = g.add}));
+    const Gemm to_dx = {
+        .form = A_B, .c = g.c, .a = lora->u, .b = lora->a, .m = g.m, .n = g.n, .k = width, .add = g.add};
+    gemm_like(&g, to_dx);
 }
 
 // Here g's operand a is dout, and its b is x.
 static void adapter_backward_weights(Gemm g, const Adapter *lora) {
     const size_t rank = lora->rank, width = lora->width;
-    gemm(grouped_like(
-        &g,
-        (Gemm){
-            .form = AT_B, .c = lora->da, .a = lora->u, .b = g.b, .m = width, .n = g.n, .k = g.k, .b_rows = g.b_rows}));
+    const Gemm to_da = {
+        .form = AT_B, .c = lora->da, .a = lora->u, .b = g.b, .m = width, .n = g.n, .k = g.k, .b_rows = g.b_rows};
+    gemm_like(&g, to_da);
     FOR_ADAPTED_PARTS(part, lora)
-        gemm(grouped_like(&g, (Gemm){.form = AT_B,
-                                     .c = lora->db + part.slice.first,
-                                     .a = g.a + part.slice.first / rank,
-                                     .b = lora->t + part.part * rank,
-                                     .m = part.rows,
-                                     .n = rank,
-                                     .k = g.k,
-                                     .a_rows = g.a_rows,
-                                     .a_pitch = g.m,
-                                     .b_pitch = width}));
+        gemm_like(&g, (Gemm){.form = AT_B,
+                             .c = lora->db + part.slice.first,
+                             .a = g.a + part.slice.first / rank,
+                             .b = lora->t + part.part * rank,
+                             .m = part.rows,
+                             .n = rank,
+                             .k = g.k,
+                             .a_rows = g.a_rows,
+                             .a_pitch = g.m,
+                             .b_pitch = width});
 }
