@@ -44,30 +44,8 @@ static Slice thread_slice(const Model *m, const Tensor *t) {
 static void *activation(Model *m, size_t elements) { return arena_take(&m->arena, FOR_ACTIVATIONS, elements); }
 static void *scratch(Model *m, size_t elements) { return arena_take(&m->arena, FOR_SCRATCH, elements); }
 
-// ZeRO-1's saving is here: weights and gradients take a whole bucket, but each moment takes only a shard.
-static void allocate_buckets(Model *m) {
-    const Plan *plan = m->plan;
-    size_t largest_shard = 0;
-    m->buckets = allocate(plan->sharding.bucket_count, sizeof *m->buckets);
-    for (size_t i = 0; i < plan->sharding.bucket_count; i++) {
-        const Bucket *b = &plan->sharding.buckets[i];
-        m->buckets[i][WEIGHTS] = arena_take(&m->arena, FOR_WEIGHTS, bucket_size(b));
-        if (!plan->train) continue;
-        m->buckets[i][GRADIENTS] = arena_take(&m->arena, FOR_GRADIENTS, bucket_size(b));
-        m->buckets[i][ADAM_M] = arena_take(&m->arena, FOR_OPTIMIZER, b->shard);
-        m->buckets[i][ADAM_V] = arena_take(&m->arena, FOR_OPTIMIZER, b->second_moments);
-        largest_shard = max_size(largest_shard, b->shard);
-    }
-    m->s.squares = scratch(m, ceil_div(largest_shard, NORM_CHUNK));
-    m->s.reduced = scratch(m, plan->layout.ranks > 1 ? min_size(largest_shard, REDUCE_CHUNK) : 0);
-
-    const MuonScratchSize muon = muon_scratch_size(plan);
-    m->s.muon = (MuonScratch){.x = scratch(m, muon.elements),
-                              .gram = scratch(m, muon.grams),
-                              .square = scratch(m, muon.grams),
-                              .offsets = scratch(m, muon.matrices ? muon.matrices + 1 : 0),
-                              .bf16 = plan->bf16_products};
-}
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: the buffers of frozen tensors and adapters, Muon, latent attention, examples and expert parallelism
 
 // A frozen tensor is in no bucket, and has neither a gradient nor moments.
 static void allocate_frozen(Model *m, const Tensor *t) {
@@ -89,47 +67,51 @@ static void allocate_frozen(Model *m, const Tensor *t) {
     parameter_of(m, t)->adapter = &m->adapters[t->index];
 }
 
-// Points each Parameter and Adapter, in the model and in its layers, at its tensor's place in its bucket.
-static void point_into_buckets(Model *m) {
-    FOR_TENSORS(t, m->plan->tensors) {
-        if (t->role == BASE) parameter_of(m, t)->multiplies_in_bf16 = m->plan->bf16_products && t->precision == IN_BF16;
-        if (t->updater == FROZEN) continue;
-        size_t first = local_slice(m->plan, WEIGHTS, t).first;
-        float *data = element(m, WEIGHTS, t, first);
-        float *grad = m->plan->train ? element(m, GRADIENTS, t, first) : NULL;
-        Adapter *adapter = &m->adapters[t->index - t->role];
-        if (t->role == BASE) {
-            parameter_of(m, t)->data = data;
-            parameter_of(m, t)->grad = grad;
-        }
-        if (t->role == LORA_A) {
-            adapter->a = data;
-            adapter->da = grad;
-        }
-        if (t->role == LORA_B) {
-            adapter->b = data;
-            adapter->db = grad;
-        }
+static void point_adapter(Adapter *adapter, Role role, const float *data, float *grad) {
+    if (role == LORA_A) {
+        adapter->a = data;
+        adapter->da = grad;
+    } else {
+        adapter->b = data;
+        adapter->db = grad;
     }
-    if (m->c->tie_embeddings) m->w.head = m->w.embedding;
 }
 
-// Allocates an MoE layer's activations, except those that layers never share.
-static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
-    size_t E = m->c->experts, K = m->c->top_k, R = m->capacity.rows, F = m->capacity.fan_out;
-    size_t ep = m->plan->layout.ep;
-    l->routing = (Routing){.logits = activation(m, N * E),
-                           .p = activation(m, N * E),
-                           .lse = activation(m, N),
-                           .gates = activation(m, N * K),
-                           .counts = activation(m, B * E)};
-    l->rows = (Rows){.experts = E / ep,
-                     .offsets = activation(m, E / ep + 1),
-                     .token = activation(m, R),
-                     .gate = activation(m, R),
-                     .of_slot = activation(m, N * K)};
-    l->expert_h = activation(m, R * 2 * m->c->expert_dim);
-    if (ep == 1) return;
+static void allocate_muon_scratch(Model *m) {
+    const MuonScratchSize muon = muon_scratch_size(m->plan);
+    m->s.muon = (MuonScratch){.x = scratch(m, muon.elements),
+                              .gram = scratch(m, muon.grams),
+                              .square = scratch(m, muon.grams),
+                              .offsets = scratch(m, muon.matrices ? muon.matrices + 1 : 0),
+                              .bf16 = m->plan->bf16_products};
+}
+
+static void allocate_latents(Model *m, Layer *l, size_t N) {
+    l->q_latent = activation(m, N * m->c->q_rank);
+    l->q_normed = activation(m, N * m->c->q_rank);
+    l->kv_latent = activation(m, N * (m->c->kv_rank + m->c->rope_dim));
+    l->kv_normed = activation(m, N * m->c->kv_rank);
+}
+
+static size_t widest_latent(const Config *c) { return max_size(c->q_rank, c->kv_rank + c->rope_dim); }
+
+static void allocate_latent_scratch(Model *m, size_t N) {
+    m->s.latent_q = scratch(m, N * q_width(m->c));
+    m->s.expanded = scratch(m, N * expanded_width(m->c));
+    if (!m->plan->train) return;
+    m->s.dlatent = scratch(m, N * widest_latent(m->c));
+    m->s.dlatent_normed = scratch(m, N * widest_latent(m->c));
+}
+
+static void allocate_counted_scratch(Model *m, size_t N) {
+    m->s.counted = scratch(m, N);
+    m->s.counted_targets = scratch(m, N);
+    m->s.counted_x = scratch(m, N * m->c->dim);
+    m->s.counted_dx = scratch(m, N * m->c->dim);
+}
+
+static void allocate_exchanged_rows(Model *m, Layer *l, size_t N) {
+    size_t E = m->c->experts, K = m->c->top_k, F = m->capacity.fan_out, ep = m->plan->layout.ep;
     for (size_t chunk = 0; chunk < EXCHANGE_CHUNKS; chunk++) {
         l->received_rows[chunk] = l->rows;
         l->received_rows[chunk].offsets = activation(m, E / ep + 1);
@@ -142,11 +124,78 @@ static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
     l->received_x = activation(m, m->capacity.received * m->c->dim);
 }
 
-static void allocate_latents(Model *m, Layer *l, size_t N) {
-    l->q_latent = activation(m, N * m->c->q_rank);
-    l->q_normed = activation(m, N * m->c->q_rank);
-    l->kv_latent = activation(m, N * (m->c->kv_rank + m->c->rope_dim));
-    l->kv_normed = activation(m, N * m->c->kv_rank);
+static TokenBuffers allocate_token_buffers(Model *m, size_t tokens) {
+    size_t C = m->c->dim, K = m->c->top_k;
+    return (TokenBuffers){.x = scratch(m, tokens * C), .gates = scratch(m, tokens * K), .ids = scratch(m, tokens * K)};
+}
+
+static void allocate_exchange_scratch(Model *m, size_t N) {
+    size_t sent_tokens = N * m->capacity.fan_out;
+    m->s.destinations = scratch(m, sent_tokens);
+    m->s.own_ids = scratch(m, N * m->c->top_k);
+    m->s.sent = allocate_token_buffers(m, sent_tokens);
+    m->s.received = allocate_token_buffers(m, m->capacity.received);
+    if (!m->plan->train) return;
+    m->s.sent_dout = scratch(m, sent_tokens * m->c->dim);
+    m->s.received_dout = scratch(m, m->capacity.received * m->c->dim);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The buffers of every model
+
+// ZeRO-1's saving is here: weights and gradients take a whole bucket, but each moment takes only a shard.
+static void allocate_buckets(Model *m) {
+    const Plan *plan = m->plan;
+    size_t largest_shard = 0;
+    m->buckets = allocate(plan->sharding.bucket_count, sizeof *m->buckets);
+    for (size_t i = 0; i < plan->sharding.bucket_count; i++) {
+        const Bucket *b = &plan->sharding.buckets[i];
+        m->buckets[i][WEIGHTS] = arena_take(&m->arena, FOR_WEIGHTS, bucket_size(b));
+        if (!plan->train) continue;
+        m->buckets[i][GRADIENTS] = arena_take(&m->arena, FOR_GRADIENTS, bucket_size(b));
+        m->buckets[i][ADAM_M] = arena_take(&m->arena, FOR_OPTIMIZER, b->shard);
+        m->buckets[i][ADAM_V] = arena_take(&m->arena, FOR_OPTIMIZER, b->second_moments);
+        largest_shard = max_size(largest_shard, b->shard);
+    }
+    m->s.squares = scratch(m, ceil_div(largest_shard, NORM_CHUNK));
+    m->s.reduced = scratch(m, plan->layout.ranks > 1 ? min_size(largest_shard, REDUCE_CHUNK) : 0);
+}
+
+// Points each Parameter and Adapter, in the model and in its layers, at its tensor's place in its bucket.
+static void point_into_buckets(Model *m) {
+    FOR_TENSORS(t, m->plan->tensors) {
+        Parameter *w = parameter_of(m, t);
+        if (t->role == BASE) w->multiplies_in_bf16 = m->plan->bf16_products && t->precision == IN_BF16;
+        if (t->updater == FROZEN) continue;
+        size_t first = local_slice(m->plan, WEIGHTS, t).first;
+        float *data = element(m, WEIGHTS, t, first);
+        float *grad = m->plan->train ? element(m, GRADIENTS, t, first) : NULL;
+        if (t->role == BASE) {
+            w->data = data;
+            w->grad = grad;
+        } else {
+            point_adapter(&m->adapters[t->index - t->role], t->role, data, grad);
+        }
+    }
+    if (m->c->tie_embeddings) m->w.head = m->w.embedding;
+}
+
+// Allocates an MoE layer's activations, except those that layers never share.
+static void allocate_routed(Model *m, Layer *l, size_t B, size_t N) {
+    size_t E = m->c->experts, K = m->c->top_k, R = m->capacity.rows;
+    size_t ep = m->plan->layout.ep;
+    l->routing = (Routing){.logits = activation(m, N * E),
+                           .p = activation(m, N * E),
+                           .lse = activation(m, N),
+                           .gates = activation(m, N * K),
+                           .counts = activation(m, B * E)};
+    l->rows = (Rows){.experts = E / ep,
+                     .offsets = activation(m, E / ep + 1),
+                     .token = activation(m, R),
+                     .gate = activation(m, R),
+                     .of_slot = activation(m, N * K)};
+    l->expert_h = activation(m, R * 2 * m->c->expert_dim);
+    if (ep > 1) allocate_exchanged_rows(m, l, N);
 }
 
 static void allocate_activations(Model *m) {
@@ -180,42 +229,22 @@ static void allocate_activations(Model *m) {
     m->head_in = activation(m, N * C);
 }
 
-static TokenBuffers allocate_token_buffers(Model *m, size_t tokens) {
-    size_t C = m->c->dim, K = m->c->top_k;
-    return (TokenBuffers){.x = scratch(m, tokens * C), .gates = scratch(m, tokens * K), .ids = scratch(m, tokens * K)};
-}
-
 static void allocate_scratch(Model *m) {
     const Config *c = m->c;
     size_t N = m->plan->micro_batch * m->plan->seq_len, C = c->dim, K = c->top_k, R = m->capacity.rows;
-    size_t sent_tokens = N * m->capacity.fan_out;
-    size_t received_tokens = m->capacity.received;
     size_t hidden = max_size(R * c->expert_dim, N * widest_mlp(c)); // a and dh serve both kinds of MLP
     m->s.a = scratch(m, hidden);
     m->s.y = scratch(m, R * C);
     m->s.tiles = scratch(m, thread_count() * attention_scratch(qk_head_dim(c), v_head_dim(c)));
     m->s.logits = scratch(m, m->plan->only_samples ? 0 : min_size(N, HEAD_ROWS) * c->vocab);
     m->s.per_token = scratch(m, 3 * N);
-    m->s.destinations = scratch(m, sent_tokens);
-    m->s.own_ids = scratch(m, m->plan->layout.ep > 1 ? N * K : 0);
-    m->s.sent = allocate_token_buffers(m, sent_tokens);
-    m->s.received = allocate_token_buffers(m, received_tokens);
-    if (m->plan->masked) {
-        m->s.counted = scratch(m, N);
-        m->s.counted_targets = scratch(m, N);
-        m->s.counted_x = scratch(m, N * C);
-        m->s.counted_dx = scratch(m, N * C);
-    }
-    if (c->kv_rank) {
-        m->s.latent_q = scratch(m, N * q_width(c));
-        m->s.expanded = scratch(m, N * expanded_width(c));
-    }
+    if (m->plan->layout.ep > 1) allocate_exchange_scratch(m, N);
+    if (m->plan->masked) allocate_counted_scratch(m, N);
+    if (c->kv_rank) allocate_latent_scratch(m, N);
+    if (c->tuning.muon) allocate_muon_scratch(m);
     if (!m->plan->train) return;
 
-    size_t larger_rank = max_size(c->q_rank, c->kv_rank + c->rope_dim);
     size_t shared_gates = c->shared_gate ? N : 0;
-    m->s.sent_dout = scratch(m, sent_tokens * C);
-    m->s.received_dout = scratch(m, received_tokens * C);
     m->dstream = scratch(m, N * C);
     m->dnormed = scratch(m, N * C);
     m->s.dh = scratch(m, 2 * hidden);
@@ -227,12 +256,13 @@ static void allocate_scratch(Model *m) {
     m->s.dqkv = scratch(m, N * qkv_width(c));
     m->s.delta = scratch(m, N * c->heads);
     m->s.dkv = scratch(m, N * (q_width(c) + attended_width(c)));
-    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(max_size(C, larger_rank), qkv_width(c)));
+    m->s.chunk_dw = scratch(m, ceil_div(N, CHUNK) * max_size(max_size(C, widest_latent(c)), qkv_width(c)));
     m->s.order = scratch(m, N);
     m->s.dshared_logits = scratch(m, shared_gates);
-    m->s.dlatent = scratch(m, N * larger_rank);
-    m->s.dlatent_normed = scratch(m, N * larger_rank);
 }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The Backend's functions for memory
 
 // Measuring and creating share this code, so the estimate of memory is exact.
 static Model *model_build(const Plan *plan, bool measure_only) {

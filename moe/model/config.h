@@ -159,19 +159,19 @@ static inline size_t matrix_flops(const Config *c, ModelPart part, size_t inputs
     return (c->tuning.frozen[part] ? 4 : 6) * inputs * outputs + 6 * adapter;
 }
 
+// Variant: latent attention's matrices, which take the place of those of q, k and v.
+static inline size_t latent_flops(const Config *c) {
+    return matrix_flops(c, ATTENTION_PART, c->dim, c->q_rank) +
+           matrix_flops(c, ATTENTION_PART, c->q_rank ? c->q_rank : c->dim, q_width(c)) +
+           matrix_flops(c, ATTENTION_PART, c->dim, c->kv_rank + c->rope_dim) +
+           matrix_flops(c, ATTENTION_PART, c->kv_rank, expanded_width(c));
+}
+
 static inline size_t projection_flops(const Config *c) {
-    const size_t C = c->dim;
-    const size_t plain[][2] = {{C, q_width(c)}, {C, k_width(c)}, {C, v_width(c)}, {0, 0}};
-    const size_t latent[][2] = {{C, c->q_rank},
-                                {c->q_rank ? c->q_rank : C, q_width(c)},
-                                {C, c->kv_rank + c->rope_dim},
-                                {c->kv_rank, expanded_width(c)}};
-    size_t flops = matrix_flops(c, ATTENTION_PART, attended_width(c), C);
-    for (size_t i = 0; i < LENGTH(plain); i++) {
-        const size_t *sizes = c->kv_rank ? latent[i] : plain[i];
-        flops += matrix_flops(c, ATTENTION_PART, sizes[0], sizes[1]);
-    }
-    return flops;
+    const size_t out = matrix_flops(c, ATTENTION_PART, attended_width(c), c->dim);
+    if (c->kv_rank) return latent_flops(c) + out;
+    return matrix_flops(c, ATTENTION_PART, c->dim, q_width(c)) + matrix_flops(c, ATTENTION_PART, c->dim, k_width(c)) +
+           matrix_flops(c, ATTENTION_PART, c->dim, v_width(c)) + out;
 }
 
 static inline size_t head_flops(const Config *c) { return matrix_flops(c, HEAD_PART, c->dim, c->vocab); }

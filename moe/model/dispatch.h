@@ -217,6 +217,9 @@ static inline Transfer exchange_transfer(const Exchange *e, size_t pass, size_t 
                       .lands_at = theirs.in_sent * p.token_bytes};
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// Estimates of the traffic, for planning a run
+
 // The chance that a given rank has any of a token's experts, if the router chooses uniformly at random.
 static inline double chance_of_a_rank(const Config *c, size_t ep) {
     const size_t elsewhere = c->experts - c->experts / ep;

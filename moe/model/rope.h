@@ -18,8 +18,9 @@ ALSO_IN_KERNELS static inline size_t rotary_source(size_t i, size_t width, bool 
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Scaled RoPE. To reach sequences `factor` times as long, each kind slows a pair of channels down by that factor. They
-// differ in which pairs are spared, since the fast ones tell neighbouring tokens apart. A model from flags has none.
+// Variant: scaled RoPE, which only a config.json asks for. To reach sequences `factor` times as long, each kind slows a
+// pair of channels down by that factor. They differ in which pairs are spared, since the fast ones tell neighbouring
+// tokens apart.
 
 static inline double ramp(double x, double from, double to) { return fmin(fmax((x - from) / (to - from), 0), 1); }
 

@@ -92,6 +92,27 @@ typedef struct {
 
 enum { TENSOR_ALIGNMENT = 16 }; // tensors and shards start at multiples of this many elements
 
+// Variant: a frozen tensor takes no place in its bucket. Its holders still own a share each, which they save.
+static inline Slice share_of_frozen(Slice held, Group holders) {
+    const size_t share = round_up(ceil_div(held.count, holders.size), TENSOR_ALIGNMENT);
+    return intersect(held, (Slice){.first = held.first + holders.me * share, .count = share});
+}
+
+// Muon's tensors have no second moment, so those of the others are laid end to end by themselves. Every rank has room
+// for as many as any rank may own.
+static inline void place_second_moments(Sharding s, const Tensors *tensors) {
+    size_t *filled = (size_t *)allocate(s.bucket_count, sizeof *filled);
+    FOR_TENSORS(t, *tensors) {
+        if (t->updater == FROZEN || t->updater == MUON) continue;
+        Placement *p = &s.of[t->index];
+        Bucket *b = &s.buckets[p->bucket];
+        p->second_moment = filled[p->bucket];
+        filled[p->bucket] += round_up(p->owned.count, TENSOR_ALIGNMENT);
+        b->second_moments = min_size(b->second_moments + round_up(p->held.count, TENSOR_ALIGNMENT), b->shard);
+    }
+    free(filled);
+}
+
 static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layout layout) {
     const size_t bucket_count = head_bucket(layers) + 1;
     const Sharding s = {.buckets = (Bucket *)allocate(bucket_count, sizeof(Bucket)),
@@ -116,27 +137,14 @@ static inline Sharding shard_tensors(const Tensors *tensors, size_t layers, Layo
         const Group group = has_experts ? expert_replicas(layout) : everyone(layout);
         s.buckets[b] = (Bucket){.group = group, .shard = round_up(ceil_div(filled[b], group.size), TENSOR_ALIGNMENT)};
     }
+    free(filled);
 
-    // A frozen tensor takes no place in its bucket. Its holders still own a share each, which they save.
     FOR_TENSORS(t, *tensors) {
         Placement *p = &s.of[t->index];
         const Bucket *b = &s.buckets[p->bucket];
-        const size_t share = round_up(ceil_div(p->held.count, b->group.size), TENSOR_ALIGNMENT);
-        const Slice own_share = {.first = p->held.first + b->group.me * share, .count = share};
-        p->owned = t->updater == FROZEN ? intersect(p->held, own_share) : tensor_slice_within(p, own_shard(b));
+        p->owned = t->updater == FROZEN ? share_of_frozen(p->held, b->group) : tensor_slice_within(p, own_shard(b));
     }
-
-    // Muon's tensors have no second moment. Every rank has room for as many of those as any rank may own.
-    memset(filled, 0, bucket_count * sizeof *filled);
-    FOR_TENSORS(t, *tensors) {
-        if (t->updater == FROZEN || t->updater == MUON) continue;
-        Placement *p = &s.of[t->index];
-        Bucket *b = &s.buckets[p->bucket];
-        p->second_moment = filled[p->bucket];
-        filled[p->bucket] += round_up(p->owned.count, TENSOR_ALIGNMENT);
-        b->second_moments = min_size(b->second_moments + round_up(p->held.count, TENSOR_ALIGNMENT), b->shard);
-    }
-    free(filled);
+    place_second_moments(s, tensors);
     return s;
 }
 

@@ -123,6 +123,8 @@ typedef struct {
     size_t count; // of experts, or 1
     size_t size;  // elements, in all experts together
     size_t index; // in the list of tensors
+
+    // These serve --freeze and --lora.
     Role role;
     bool has_adapter;    // the next two tensors are its LORA_A and LORA_B
     bool stored_in_bf16; // it is frozen, and has no fp32 values anywhere
@@ -173,7 +175,10 @@ static inline void append_tensor(Tensors *list, Tensor t, const Config *c) {
     list->active_params += t.place == PER_EXPERT ? t.size / t.count * c->top_k : t.size;
 }
 
-// Variant: --freeze and --lora. A tensor's part follows from its name, so a new row needs no column for it.
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: --freeze and --lora
+
+// A tensor's part follows from its name, so a new row needs no column for it.
 static inline ModelPart part_of(const Tensor *t) {
     const char *name = t->parts[0].name;
     if (strstr(name, "norm")) return NORMS_PART;
@@ -210,7 +215,9 @@ static inline void append_frozen(Tensors *list, Tensor t, const Config *c) {
     append_tensor(list, b, c);
 }
 
-// Lists a model's tensors layer by layer, with the OUTER ones last.
+// ---------------------------------------------------------------------------------------------------------------------
+// The list of a model's tensors, layer by layer, with the OUTER ones last
+
 static inline Tensors list_tensors(const Config *c) {
     const size_t V = c->vocab, C = c->dim, E = c->experts, H = c->expert_dim;
     const size_t Q = q_width(c), K = k_width(c), U = v_width(c), A = attended_width(c);
