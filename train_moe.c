@@ -817,7 +817,7 @@ typedef struct {
 
 // A layer's weights, and what it keeps for its backward pass. Under --recompute (activation checkpointing), each layer
 // has only x, traffic, and its routing's ids and batch_counts to itself. All layers share the other buffers, which
-// backward fills again by a forward pass whose `out` is NULL. Such a recomputation stops when it has what is needed.
+// backward fills again.
 typedef struct {
     Parameters w;
     float *x, *attn_in;     // (N, C) the layer's input, and that normalised
@@ -1055,7 +1055,7 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
 }
 
 // out = middle + mlp(mlp_in). Returns the residual stream that the routed experts add to: `out`, or if the layer has no
-// such MLP, `middle` itself.
+// such MLP, `middle` itself. In a recomputation, `out` is NULL.
 static const float *mlp_forward(Model *m, Layer *l, float *out, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return l->middle;
@@ -1079,7 +1079,7 @@ static const float *mlp_backward(Model *m, Layer *l, size_t N) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // A layer's routed experts take N tokens forward in two steps, and back in two, so that under --ep other work can go in
-// between.
+// between. A forward pass whose `out` is NULL is a recomputation, which stops when it has what backward needs.
 
 static Experts experts_of(const Model *m, const Layer *l, const Rows *rows) {
     return (Experts){.rows = *rows,
