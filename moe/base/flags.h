@@ -104,13 +104,6 @@ static inline const char *flag_string(const void *values, const Flag *flag) {
     return string;
 }
 
-static inline bool is_number_for(const Flag *flag, const char *value) {
-    char *end;
-    const double x = strtod(value, &end);
-    const bool in_range = x >= flag->least && x <= flag->most;
-    return end != value && !*end && in_range && (flag->type != COUNT || x == floor(x));
-}
-
 static inline bool is_auto_for(const Flag *flag, const char *value) {
     return equal(value, "auto") && flag->initial && equal(flag->initial, "auto");
 }
@@ -125,38 +118,32 @@ static inline double total_weight(const WeightedPaths *list) {
     return total;
 }
 
-// The first colon ends the weight, so the path may have others.
-static inline bool is_weighted_path_for(const Flag *flag, const char *value) {
-    char *end;
-    const double weight = strtod(value, &end);
-    return end != value && *end == ':' && end[1] && weight >= flag->least && weight <= flag->most;
-}
-
 // Whether flag_set would take this value.
 static inline bool flag_accepts(const Flag *flag, const char *value) {
-    if (flag->type == WEIGHTED_PATHS) return is_weighted_path_for(flag, value);
     if (is_string_flag(flag)) return flag->type == STRING || *value;
     if (flag->type == CHOICE || flag->type == SWITCH) return choice_index(flag_choices(flag).s, value) >= 0;
-    return is_auto_for(flag, value) || is_number_for(flag, value);
+    if (is_auto_for(flag, value)) return true;
+    char *rest;
+    const double x = strtod(value, &rest);
+    if (rest == value || !(x >= flag->least && x <= flag->most)) return false;
+    if (flag->type == WEIGHTED_PATHS) return rest[0] == ':' && rest[1]; // the path may have colons too
+    return !*rest && (flag->type == REAL || x == floor(x));
 }
 
-static inline double parse_number(const Flag *flag, const char *value) {
-    if (!is_number_for(flag, value))
-        die("--%s takes a %snumber from %.10g to %.10g, not \"%s\"", flag->name, flag->type == COUNT ? "whole " : "",
+static inline void check_flag_value(const Flag *flag, const char *value) {
+    if (flag_accepts(flag, value)) return;
+    if (flag->type == PATH) die("--%s is empty; give it a path", flag->name);
+    if (flag->type == CHOICE || flag->type == SWITCH)
+        die("--%s takes one of %s, not \"%s\"", flag->name, flag_choices(flag).s, value);
+    if (flag->type == WEIGHTED_PATHS)
+        die("--%s takes a weight from %.10g to %.10g, a colon and a path, such as 0.7:corpus, not \"%s\"", flag->name,
             flag->least, flag->most, value);
-    return strtod(value, NULL);
-}
-
-static inline int parse_choice(const Flag *flag, const char *value) {
-    const int index = choice_index(flag_choices(flag).s, value);
-    if (index < 0) die("--%s takes one of %s, not \"%s\"", flag->name, flag_choices(flag).s, value);
-    return index;
+    die("--%s takes a %snumber from %.10g to %.10g, not \"%s\"", flag->name, flag->type == COUNT ? "whole " : "",
+        flag->least, flag->most, value);
 }
 
 static inline void add_weighted_path(WeightedPaths *list, const Flag *flag, const char *value) {
-    if (!is_weighted_path_for(flag, value))
-        die("--%s takes a weight from %.10g to %.10g, a colon and a path, such as 0.7:corpus, not \"%s\"", flag->name,
-            flag->least, flag->most, value);
+    check_flag_value(flag, value);
     if (list->count == MAX_WEIGHTED_PATHS)
         die("--%s can be given %d times at most; let a folder or a quoted glob stand for several paths", flag->name,
             MAX_WEIGHTED_PATHS);
@@ -167,14 +154,14 @@ static inline void add_weighted_path(WeightedPaths *list, const Flag *flag, cons
 // Parses a value into its field. A string is not copied, so it must outlive `values`. If this and flag_get are inlined
 // where `values` is a small struct, gcc warns of types of flag that the struct does not have.
 NOT_INLINED static void flag_set(void *values, const Flag *flag, const char *value) {
+    check_flag_value(flag, value);
     void *field = (char *)values + flag->field;
     const bool automatic = is_auto_for(flag, value);
-    if (flag->type == PATH && !*value) die("--%s is empty; give it a path", flag->name);
     if (is_string_flag(flag)) *(const char **)field = value;
-    if (flag->type == COUNT) *(size_t *)field = automatic ? AUTO : (size_t)parse_number(flag, value);
-    if (flag->type == REAL) *(double *)field = automatic ? NAN : parse_number(flag, value);
-    if (flag->type == CHOICE) *(int *)field = parse_choice(flag, value);
-    if (flag->type == SWITCH) *(bool *)field = parse_choice(flag, value);
+    if (flag->type == COUNT) *(size_t *)field = automatic ? AUTO : (size_t)strtod(value, NULL);
+    if (flag->type == REAL) *(double *)field = automatic ? NAN : strtod(value, NULL);
+    if (flag->type == CHOICE) *(int *)field = choice_index(flag_choices(flag).s, value);
+    if (flag->type == SWITCH) *(bool *)field = equal(value, "true");
     if (flag->type == WEIGHTED_PATHS) add_weighted_path((WeightedPaths *)field, flag, value);
 }
 
