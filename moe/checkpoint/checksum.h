@@ -21,8 +21,8 @@ static uint64_t checksum(const void *data, size_t size, size_t offset) {
 
 static Text checksum_text(uint64_t sum) { return text("%016llx", (unsigned long long)sum); }
 
-// Writes a file into the folder, and adds its name and checksum to the list.
+// Writes a file into the folder, and adds its name and checksum to the list, if there is one.
 static void write_listed(JsonWriter *checksums, const char *folder, const char *name, Bytes content) {
     write_file(text("%s/%s", folder, name).s, content);
-    json_put_string(checksums, name, checksum_text(checksum(content.at, content.size, 0)).s);
+    if (checksums) json_put_string(checksums, name, checksum_text(checksum(content.at, content.size, 0)).s);
 }

@@ -290,13 +290,23 @@ static void read_state(Device d, State state, const Config *stored, const char *
 
 static size_t entry_bytes(const Entry *e) { return e->slice.count * (e->in_bf16 ? 2 : 4); }
 
+// Returns all that precedes the data in a file of these entries. The caller frees it.
 static Bytes safetensors_header(const Entry *entries, size_t count) {
     Bytes header;
-    HeaderWriter w = header_begin(&header);
-    for (size_t i = 0; i < count; i++)
-        header_add(&w, entries[i].name, entries[i].in_bf16 ? "BF16" : "F32", entries[i].shape,
-                   entry_bytes(&entries[i]));
-    header_end(&w);
+    FILE *f = print_into(&header);
+    fputs("(length)", f); // 8 bytes, which are overwritten below
+    fputs("{\"__metadata__\":{\"format\":\"pt\"}", f);
+    size_t offset = 0;
+    for (const Entry *e = entries; e < entries + count; e++) {
+        fprintf(f, ",\"%s\":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%zu,%zu]}", e->name,
+                e->in_bf16 ? "BF16" : "F32", shape_text(e->shape).s, offset, offset + entry_bytes(e));
+        offset += entry_bytes(e);
+    }
+    fputc('}', f);
+    while (ftell(f) % 8) fputc(' ', f); // so that the data is aligned
+    fclose(f);
+    const uint64_t length = header.size - 8;
+    memcpy(header.at, &length, 8);
     return header;
 }
 
@@ -318,7 +328,7 @@ static uint64_t write_entries(Device d, State state, const Entry *entries, size_
     for (const Entry *e = entries; e < entries + count; e++) {
         const size_t width = e->in_bf16 ? 2 : 4;
         Slice ours = {.first = 0, .count = world.rank ? 0 : e->slice.count};
-        if (e->tensor) ours = d.plan->sharding.of[e->tensor->index].owned;
+        if (e->tensor) ours = owned_slice(d.plan, e->tensor);
         for (Slice rest = intersect(e->slice, ours); rest.count;) {
             Slice slice = take_slice(&rest);
             size_t offset = start + (slice.first - e->slice.first) * width;
@@ -372,14 +382,12 @@ static void write_state(Device d, State state, const char *folder, const char *n
         uint64_t sum =
             write_entries(d, state, list.at + first, end - first, text("%s/%s", folder, file.s).s, checksums);
         if (checksums) json_put_string(checksums, file.s, checksum_text(sum).s);
-        const char *slash = strrchr(file.s, '/'); // the index lies beside the files
-        for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, slash ? slash + 1 : file.s);
+        for (size_t i = first; i < end; i++) json_put_string(&map, list.at[i].name, name_in_folder(file.s));
         first = end;
     }
     fputs("\n}}\n", f);
     fclose(f);
-    if (files > 1 && !world.rank && checksums) write_listed(checksums, folder, text("%s.index.json", name).s, index);
-    if (files > 1 && !world.rank && !checksums) write_file(text("%s/%s.index.json", folder, name).s, index);
+    if (files > 1 && !world.rank) write_listed(checksums, folder, text("%s.index.json", name).s, index);
     free(index.at);
     free(list.at);
 }

@@ -23,24 +23,26 @@ static Text adapted_module(const Config *stored, const Tensor *t, const char *pa
 
 static bool adapts_expert_down(const Tensor *t) { return t->field == offsetof(Weights, expert_down); }
 
-// Lists the entries of one LORA_A or LORA_B tensor. PEFT wraps the experts' module once for each of its parameters, so
-// gate_up_proj, which is wrapped first, ends up as the "base_layer" of down_proj.
-static Entries adapter_entries(const Config *stored, const Tensor *t, State state) {
-    const size_t E = t->count;
-    const bool is_inner = t->place == PER_EXPERT && !adapts_expert_down(t);
-    const bool is_doubled =
-        t->field == offsetof(Weights, mlp_down) && is_moe_layer(stored, t->layer) && has_idle_gate(stored);
+// Lists what an adapter's file of this state holds, in order. PEFT wraps the experts' module once for each of its
+// parameters, so gate_up_proj, which is wrapped first, ends up as the "base_layer" of down_proj.
+static Entries adapter_entries(const Plan *plan, const Config *stored, State state) {
     Entries list = {0};
-    FOR_MATRICES(m, t) {
-        if (m.expert > 0) break;
-        const Text name = text("base_model.model.%s%s.lora_%c.weight", adapted_module(stored, t, m.name).s,
-                               is_inner ? ".base_layer" : "", t->role == LORA_A ? 'A' : 'B');
-        add_entry(
-            &list, name.s,
-            (Entry){.shape = t->role == LORA_A ? matrix_shape(E * m.rows, t->cols) : matrix_shape(m.rows, t->cols * E),
-                    .tensor = t,
-                    .slice = {.first = m.slice.first, .count = E * m.slice.count},
-                    .gain = is_doubled && t->role == LORA_B && state == WEIGHTS ? 0.5f : 1});
+    FOR_TENSORS(t, plan->tensors) {
+        if (t->role == BASE) continue;
+        const size_t E = t->count;
+        const bool is_inner = t->place == PER_EXPERT && !adapts_expert_down(t);
+        const bool is_doubled =
+            t->field == offsetof(Weights, mlp_down) && is_moe_layer(stored, t->layer) && has_idle_gate(stored);
+        FOR_MATRICES(m, t) {
+            if (m.expert > 0) break;
+            const Text name = text("base_model.model.%s%s.lora_%c.weight", adapted_module(stored, t, m.name).s,
+                                   is_inner ? ".base_layer" : "", t->role == LORA_A ? 'A' : 'B');
+            const Shape shape =
+                t->role == LORA_A ? matrix_shape(E * m.rows, t->cols) : matrix_shape(m.rows, t->cols * E);
+            const Slice slice = {.first = m.slice.first, .count = E * m.slice.count};
+            const float gain = is_doubled && t->role == LORA_B && state == WEIGHTS ? 0.5f : 1;
+            add_entry(&list, name.s, (Entry){.shape = shape, .tensor = t, .slice = slice, .gain = gain});
+        }
     }
     return list;
 }
@@ -50,11 +52,6 @@ static size_t our_element(const Entry *e, size_t i) {
     const size_t E = e->tensor->count;
     return e->slice.first + (e->tensor->role == LORA_B ? i % E * (e->slice.count / E) + i / E : i);
 }
-
-// NOLINTNEXTLINE(bugprone-macro-parentheses): t is the name of the variable that it declares
-#define FOR_ADAPTER_TENSORS(t, plan) \
-    FOR_TENSORS(t, (plan)->tensors)  \
-        if ((t)->role != BASE)
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Writing
@@ -71,43 +68,29 @@ static float *gather_tensor(Device d, State state, const Tensor *t) {
     return whole;
 }
 
-static Bytes adapter_header(const Plan *plan, const Config *stored, State state) {
-    Bytes header;
-    HeaderWriter w = header_begin(&header);
-    FOR_ADAPTER_TENSORS(t, plan) {
-        const Entries list = adapter_entries(stored, t, state);
-        for (const Entry *e = list.at; e < list.at + list.count; e++)
-            header_add(&w, e->name, "F32", e->shape, entry_bytes(e));
-        free(list.at);
-    }
-    header_end(&w);
-    return header;
-}
-
 // Adapters are small, so rank 0 gathers each and writes it. All ranks call this together.
 static void write_adapters(Device d, State state, const Config *stored, const char *folder, const char *name,
                            JsonWriter *checksums) {
-    const Bytes header = adapter_header(d.plan, stored, state);
+    const Entries list = adapter_entries(d.plan, stored, state);
+    const Bytes header = safetensors_header(list.at, list.count);
     const File f = world.rank ? (File){0} : open_to_write(text("%s/%s", folder, name).s);
     uint64_t sum = checksum(header.at, header.size, 0);
     size_t offset = header.size;
     if (!world.rank) write_at(&f, header.at, header.size, 0);
-    FOR_ADAPTER_TENSORS(t, d.plan) {
-        float *ours = gather_tensor(d, state, t);
-        float *theirs = allocate(t->size, sizeof *theirs);
-        const Entries list = adapter_entries(stored, t, state);
-        for (const Entry *e = list.at; e < list.at + list.count; e++)
-            for (size_t i = 0; i < e->slice.count; i++) theirs[e->slice.first + i] = ours[our_element(e, i)] / e->gain;
-        if (!world.rank) write_at(&f, theirs, t->size * sizeof *theirs, offset);
-        sum += checksum(theirs, t->size * sizeof *theirs, offset);
-        offset += t->size * sizeof *theirs;
-        free(list.at);
+    for (const Entry *e = list.at; e < list.at + list.count; e++) {
+        float *ours = gather_tensor(d, state, e->tensor);
+        float *theirs = allocate(e->slice.count, sizeof *theirs);
+        for (size_t i = 0; i < e->slice.count; i++) theirs[i] = ours[our_element(e, i)] / e->gain;
+        if (!world.rank) write_at(&f, theirs, entry_bytes(e), offset);
+        sum += checksum(theirs, entry_bytes(e), offset);
+        offset += entry_bytes(e);
         free(ours);
         free(theirs);
     }
     if (!world.rank) sync_and_close(&f);
     json_put_string(checksums, name, checksum_text(sum).s);
     free(header.at);
+    free(list.at);
 }
 
 // Lists the adapted modules, or with `of_experts` the experts' parameters. PEFT takes the end of a name, such as
@@ -115,9 +98,9 @@ static void write_adapters(Device d, State state, const Config *stored, const ch
 static void write_targets(FILE *f, const Plan *plan, const Config *stored, bool of_experts) {
     Words listed = {0};
     fputc('[', f);
-    FOR_ADAPTER_TENSORS(t, plan)
+    FOR_TENSORS(t, plan->tensors)
         FOR_MATRICES(m, t) {
-            if (m.expert > 0 || (t->place == PER_EXPERT) != of_experts) break;
+            if (t->role == BASE || m.expert > 0 || (t->place == PER_EXPERT) != of_experts) break;
             const Text module = adapted_module(stored, t, m.name);
             const char *parameter = !of_experts ? "" : adapts_expert_down(t) ? ".down_proj" : ".gate_up_proj";
             const Text name = text("%s%s", strchr(module.s + strlen("model.layers."), '.') + 1, parameter);
@@ -213,25 +196,23 @@ static AdapterConfig read_adapter_config(const char *folder) {
 // Unless the file must be `complete`, an adapter that it lacks keeps the values that it has.
 static void read_adapters(Device d, State state, const Config *stored, const char *path, bool complete) {
     Archive a = archive_open(path);
-    FOR_ADAPTER_TENSORS(t, d.plan) {
-        float *theirs = allocate(t->size, sizeof *theirs);
-        float *ours = allocate(t->size, sizeof *ours);
-        const Entries list = adapter_entries(stored, t, state);
-        for (const Entry *e = list.at; e < list.at + list.count; e++) {
-            const Stored *found = archive_find(&a, e->name, e->shape);
-            if (!found && complete) die("%s has no %s; restore it from a copy", path, e->name);
-            if (!found) continue;
-            archive_read(theirs, &a, found, 0, e->slice.count);
-            for (size_t i = 0; i < e->slice.count; i++) ours[our_element(e, i)] = theirs[i] * e->gain;
-            for (Slice rest = intersect(e->slice, local_slice(d.plan, state, t)); rest.count;) {
-                const Slice slice = take_slice(&rest);
-                d.backend->write(d.model, state, t, slice, ours + slice.first);
-            }
+    const Entries list = adapter_entries(d.plan, stored, state);
+    for (const Entry *e = list.at; e < list.at + list.count; e++) {
+        const Stored *found = archive_find(&a, e->name, e->shape);
+        if (!found && complete) die("%s has no %s; restore it from a copy", path, e->name);
+        if (!found) continue;
+        float *theirs = allocate(e->slice.count, sizeof *theirs);
+        float *ours = allocate(e->tensor->size, sizeof *ours);
+        archive_read(theirs, &a, found, 0, e->slice.count);
+        for (size_t i = 0; i < e->slice.count; i++) ours[our_element(e, i)] = theirs[i] * e->gain;
+        for (Slice rest = intersect(e->slice, local_slice(d.plan, state, e->tensor)); rest.count;) {
+            const Slice slice = take_slice(&rest);
+            d.backend->write(d.model, state, e->tensor, slice, ours + slice.first);
         }
-        free(list.at);
         free(ours);
         free(theirs);
     }
+    free(list.at);
     for (const Stored *t = a.tensors.at; t < a.tensors.at + a.tensors.count; t++)
         if (!t->used)
             die("%s has %.200s, which this run does not adapt; drop any --freeze, or merge the adapter with PEFT's "

@@ -1,4 +1,4 @@
-// Reads safetensors files, and writes their headers. A file has three parts:
+// Reads safetensors files, which hf_weights.h writes. A file has three parts:
 //   8 bytes   the length of the header
 //   header    JSON that gives each tensor's name, dtype, shape and data_offsets
 //   data      the tensors, end to end
@@ -19,9 +19,6 @@ static Text shape_text(Shape shape) {
     for (size_t i = 0; i < shape.rank; i++) t = text("%s%s%zu", t.s, i ? ", " : "", shape.sizes[i]);
     return text("%s]", t.s);
 }
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Reading
 
 // A tensor in a file.
 typedef struct {
@@ -168,35 +165,4 @@ static void archive_read(float *out, const Archive *a, const Stored *t, size_t f
         memcpy(&half, (char *)out + 2 * i, sizeof half);
         out[i] = t->type == BF16 ? bf16_to_float(half) : half_to_float(half);
     }
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Writing a header. The caller writes the data after it, in the same order.
-
-typedef struct {
-    FILE *f;
-    Bytes *header;
-    size_t offset; // the bytes of data that the tensors so far will take
-} HeaderWriter;
-
-// `header` is complete after header_end, and the caller frees it.
-static HeaderWriter header_begin(Bytes *header) {
-    HeaderWriter w = {.f = print_into(header), .header = header};
-    fputs("(length)", w.f); // 8 bytes, which header_end overwrites
-    fputs("{\"__metadata__\":{\"format\":\"pt\"}", w.f);
-    return w;
-}
-
-static void header_add(HeaderWriter *w, const char *name, const char *type, Shape shape, size_t bytes) {
-    fprintf(w->f, ",\"%s\":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%zu,%zu]}", name, type, shape_text(shape).s,
-            w->offset, w->offset + bytes);
-    w->offset += bytes;
-}
-
-static void header_end(HeaderWriter *w) {
-    fputc('}', w->f);
-    while (ftell(w->f) % 8) fputc(' ', w->f); // so that the data is aligned
-    fclose(w->f);
-    uint64_t length = w->header->size - 8;
-    memcpy(w->header->at, &length, 8);
 }
