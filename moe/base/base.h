@@ -61,7 +61,7 @@ static inline float bf16_to_float(uint16_t half) {
 // Errors
 //
 // Bad input ends the program through die(), and bugs through assert(). No caller has to handle an error. A process that
-// is alone prints the message and exits with status 1. Two hooks change that, and both are NULL until they are set.
+// is alone prints the message and exits with status 1. A hook changes that, and is NULL until it is set.
 
 enum { MAX_ERROR = 16384 }; // bytes in a message
 
@@ -72,16 +72,6 @@ enum { MAX_ERROR = 16384 }; // bytes in a message
 //   moe/cuda/card.cuh     forwards to the C half's die(), since the CUDA half has its own copy of this variable
 //   dev/fuzz/             frees everything and goes on to the next input
 static void (*on_die)(const char *message);
-
-// Cleanup that must also happen when the process ends without running its atexit handlers, as it does when a rank
-// fails. The token cache sets it, to remove the files of a run that never began.
-static void (*before_leaving)(void);
-
-// Exits with status 1 and skips the atexit handlers, since those of libraries may wait for a GPU or for another rank.
-__attribute__((noreturn)) static inline void leave_at_once(void) {
-    if (before_leaving) before_leaving();
-    _Exit(1);
-}
 
 // Reports bad input and does not return. The message names the file or flag, the cause and the remedy.
 PRINTF_LIKE(1) __attribute__((noreturn)) static inline void die(const char *format, ...) {
@@ -147,6 +137,15 @@ PRINTF_LIKE(1) static inline Text text(const char *format, ...) {
 
 static inline bool equal(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool starts_with(const char *s, const char *prefix) { return strncmp(s, prefix, strlen(prefix)) == 0; }
+static inline bool ends_with(const char *s, const char *suffix) {
+    return strlen(s) >= strlen(suffix) && equal(s + strlen(s) - strlen(suffix), suffix);
+}
+
+// Returns s with the first occurrence of `from` replaced by `to`.
+static inline Text replace(const char *s, const char *from, const char *to) {
+    const char *at = strstr(s, from);
+    return at ? text("%.*s%s%s", (int)(at - s), s, to, at + strlen(from)) : text("%s", s);
+}
 
 // Replaces each `from` with `to`, which is no longer, as Python's str.replace does.
 static inline void replace_in_place(char *s, const char *from, const char *to) {
@@ -160,20 +159,11 @@ static inline void replace_in_place(char *s, const char *from, const char *to) {
     }
     *out = 0;
 }
-static inline bool ends_with(const char *s, const char *suffix) {
-    return strlen(s) >= strlen(suffix) && equal(s + strlen(s) - strlen(suffix), suffix);
-}
 
 // Returns an environment variable, or `otherwise` if it is unset or empty.
 static inline const char *environment(const char *name, const char *otherwise) {
     const char *value = getenv(name);
     return value && *value ? value : otherwise;
-}
-
-// Returns s with the first occurrence of `from` replaced by `to`.
-static inline Text replace(const char *s, const char *from, const char *to) {
-    const char *at = strstr(s, from);
-    return at ? text("%.*s%s%s", (int)(at - s), s, to, at + strlen(from)) : text("%s", s);
 }
 
 // Formats x to three significant digits, such as "1.25M". Each unit is 1000 times the one before it.

@@ -28,7 +28,7 @@ static void post_receive(void *data, size_t bytes, size_t from) {
 }
 
 static void transport_finish(void) {
-    if (world.ranks > 1 && world.on_sockets) sockets_finish();
+    if (world.on_sockets) sockets_finish();
     else if (world.ranks > 1) mpi_finish();
     on_die = NULL;
 }

@@ -140,7 +140,11 @@ __attribute__((noreturn)) static void abort_ranks(const char *message) {
         set_socket_timeout(c->fd, 1);
         if (c->rank > world.rank && lock_within_a_second(&c->send_lock)) write_frame(c, FRAME_ABORT, NULL, 0);
     }
-    leave_at_once(); // the driver cleans up after a process, whatever its kernels are waiting for
+
+    // This skips the atexit handlers, since those of libraries may wait for a GPU or for another rank. The driver
+    // cleans up after a process, whatever its kernels are waiting for.
+    if (before_leaving) before_leaving();
+    _Exit(1);
 }
 
 // Passes the first error that this rank meets or hears of to its parent. A rank without a parent prints it and aborts.

@@ -78,6 +78,10 @@ static double time_limit(void) {
     return seconds;
 }
 
+// Cleanup that must also happen when the process ends without running its atexit handlers, as it does when a rank
+// fails. The token cache sets it, to remove the files of a run that never began.
+static void (*before_leaving)(void);
+
 // This is on_die until the ranks are connected. All of them may meet the same error, so the others wait: rank 0 usually
 // prints it, and the launcher then ends them. A rank that is still alive after that prints its own error.
 static void let_rank_0_report(const char *message) {
