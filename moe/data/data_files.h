@@ -33,9 +33,11 @@ typedef struct {
     bool not_utf8;                  // its start seems to be in another encoding
     size_t offset, width, count;    // for TOKENS: as in TokenArray
     bool named;                     // the user gave this very file, and not a folder or a glob that has it
+    bool binary;                    // it is of no format that we know, and is no text either
     char *problem;                  // why it cannot be trained on, or NULL. find_data leaves no such file in the list.
 } DataFile;
 
+static inline bool has_tokens(const DataFile *f) { return f->kind == TOKENS; }
 static inline bool has_records(const DataFile *f) { return f->kind != TEXT && f->kind != TOKENS; }
 static inline bool holds_examples(const DataFile *f) { return f->form != NO_EXAMPLE; }
 static inline bool needs_moe_data(const DataFile *f) { return has_records(f) && f->kind != JSON_LINES; }
@@ -74,13 +76,19 @@ typedef struct {
 #define FOR_FILES(f, files) for (DataFile *f = (files)->at; f && f < (files)->at + (files)->count; f++)
 
 static inline void data_files_free(DataFiles *files) {
-    for (size_t i = 0; i < files->count; i++) free(files->at[i].path);
+    FOR_FILES(f, files) free(f->path);
     free(files->at);
 }
 
 // Returns the size of all the files.
 static inline size_t data_bytes(const DataFiles *files) {
     size_t bytes = 0;
-    for (size_t i = 0; i < files->count; i++) bytes += files->at[i].size;
+    FOR_FILES(f, files) bytes += f->size;
+    return bytes;
+}
+
+static inline size_t bytes_of_files(const DataFiles *files, bool (*counts)(const DataFile *)) {
+    size_t bytes = 0;
+    FOR_FILES(f, files) bytes += counts(f) ? f->size : 0;
     return bytes;
 }

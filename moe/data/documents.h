@@ -243,9 +243,7 @@ static inline void refuse_chunk(Chunker *k, const Chunk *c, size_t lines) {
 
 // Gives every document to the consumer.
 static inline RecordCounts read_documents(const DataFiles *files, Consumer consumer) {
-    size_t total = 0;
-    for (size_t i = 0; i < files->count; i++)
-        if (files->at[i].kind != TOKENS) total += files->at[i].size;
+    const size_t total = data_bytes(files) - bytes_of_files(files, has_tokens);
     const size_t round_bytes = thread_count() * CHUNKS_PER_THREAD * CHUNK_BYTES;
     const double start = now();
     Chunker chunker = {.files = files, .consumer = &consumer};

@@ -257,8 +257,8 @@ static inline uint64_t sample_digest(const File *file, const DataFile *f) {
     return digest;
 }
 
-// Fills in all of `f` but its path and `info`. Returns false if the file is binary, and of no format that we know.
-static inline bool identify_file(DataFile *f, const DataFiles *files) {
+// Fills in all of `f` but its path and `info`.
+static inline void identify_file(DataFile *f, const DataFiles *files) {
     File file = open_to_read(f->path);
     f->size = file_size(&file);
     FileHead head = {.path = f->path, .file_size = f->size, .size = min_size(f->size, SNIFF_BYTES)};
@@ -266,7 +266,6 @@ static inline bool identify_file(DataFile *f, const DataFiles *files) {
     f->compression = find_compression(&head);
     f->kind = table_kind(&head);
 
-    bool is_known = true;
     TokenArray tokens = {0};
     if (f->compression || f->kind != TEXT) {
         if (f->compression) identify_text(f, files); // a table is left to moe_data
@@ -284,11 +283,10 @@ static inline bool identify_file(DataFile *f, const DataFiles *files) {
         f->count = tokens.count;
         if (*tokens.problem.s) cannot_read(f, tokens.problem.s);
     } else if (is_binary(&head)) {
-        is_known = false;
+        f->binary = true;
     } else {
         identify_text(f, files);
     }
-    if (is_known && !f->problem) f->sample_digest = sample_digest(&file, f);
+    if (!f->binary && !f->problem) f->sample_digest = sample_digest(&file, f);
     close(file.fd);
-    return is_known;
 }

@@ -53,27 +53,17 @@ static inline bool is_written_by_a_run(const DataFiles *files, const char *path,
     return false;
 }
 
-static inline bool is_our_own_output(const struct stat *info) {
-    struct stat out, err;
-    return (fstat(STDOUT_FILENO, &out) == 0 && same_inode(&out, info)) ||
-           (fstat(STDERR_FILENO, &err) == 0 && same_inode(&err, info));
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // Walking files, folders and globs. nftw would not do: it visits a folder in the file system's order, which differs
 // between machines, and the order of the files decides the order of the tokens.
 
-typedef struct Walk Walk;
-struct Walk {
-    // Is called for each path that is not a folder. `named` says that the user gave this very path.
-    void (*visit)(Walk *walk, const char *path, const struct stat *info, bool named);
-    void *context;
-    DataFiles *files;    // takes the counts of what is skipped
+typedef struct {
+    DataFiles *files;    // takes each path that is not a folder, and the counts of what is skipped
     const char *filter;  // the part of a glob from its ** on, or ""
     size_t root_length;  // of the path in which the filter's ** starts
     size_t matches;      // how many paths have passed the filter
     size_t folder_links; // how many symbolic links to folders were followed
-};
+} Walk;
 
 // The chain of folders that the walk is inside, by which it notices a symbolic link back into one of them.
 typedef struct Ancestor {
@@ -113,7 +103,7 @@ static inline void walk_entry(Walk *walk, const char *path, const Ancestor *fold
     } else if (S_ISDIR(info.st_mode)) {
         walk_folder(walk, path, &info, folder);
     } else if (wanted) {
-        walk->visit(walk, path, &info, false);
+        PUSH(*walk->files, (DataFile){.path = copy_string(path), .info = info});
     }
 }
 
@@ -141,7 +131,7 @@ static inline void walk_path(Walk *walk, const char *path, bool named) {
         die("%s: cannot read: %s; check the path", path, strerror(errno));
     walk->root_length = strlen(path) - ends_with(path, "/");
     if (S_ISDIR(info.st_mode)) walk_folder(walk, path, &info, NULL);
-    else if (!*walk->filter) walk->visit(walk, path, &info, named);
+    else if (!*walk->filter) PUSH(*walk->files, (DataFile){.path = copy_string(path), .info = info, .named = named});
     walk->matches += !*walk->filter;
 }
 
@@ -151,75 +141,54 @@ static inline const char *find_double_star(const char *pattern) {
     return pattern;
 }
 
-// Visits all that a file's name, a folder's name or a glob stands for. glob(3) knows no **, so it expands only what
-// comes before that, and the rest filters the paths in those folders.
-static inline void walk_pattern(Walk *walk, const char *pattern) {
-    walk->filter = "";
+// Appends all that a file's name, a folder's name or a glob stands for, and returns whether that is anything. glob(3)
+// knows no **, so it expands only what comes before that, and the rest filters the paths in those folders.
+static inline bool list_files(DataFiles *files, const char *pattern) {
+    Walk walk = {.files = files, .filter = ""};
     if (!is_glob(pattern)) {
-        walk_path(walk, pattern, true);
-        return;
+        walk_path(&walk, pattern, true);
+        return true;
     }
-    walk->filter = find_double_star(pattern);
-    const Text roots = walk->filter == pattern ? text(".") : text("%.*s", (int)(walk->filter - pattern), pattern);
+    walk.filter = find_double_star(pattern);
+    const Text roots = walk.filter == pattern ? text(".") : text("%.*s", (int)(walk.filter - pattern), pattern);
     glob_t found;
-    if (glob(roots.s, GLOB_NOSORT, NULL, &found)) return;
+    if (glob(roots.s, GLOB_NOSORT, NULL, &found)) return false;
     qsort(found.gl_pathv, found.gl_pathc, sizeof *found.gl_pathv, by_name);
     for (size_t i = 0; i < found.gl_pathc; i++) {
         const char *path = found.gl_pathv[i];
-        if (is_written_by_a_run(walk->files, path, strcspn(roots.s, "*?[")))
-            count_skipped(walk->files, OF_A_RUN, path, 0);
-        else walk_path(walk, path, false);
+        if (is_written_by_a_run(files, path, strcspn(roots.s, "*?["))) count_skipped(files, OF_A_RUN, path, 0);
+        else walk_path(&walk, path, false);
     }
     globfree(&found);
-}
-
-static inline void visit_nothing(Walk *walk, const char *path, const struct stat *info, bool named) {
-    (void)walk;
-    (void)path;
-    (void)info;
-    (void)named;
+    return walk.matches;
 }
 
 static inline bool pattern_exists(const char *pattern) {
-    Walk walk = {.visit = visit_nothing, .files = &(DataFiles){0}};
-    if (is_glob(pattern)) walk_pattern(&walk, pattern);
-    return walk.matches || exists(pattern);
+    DataFiles files = {0};
+    const bool found = is_glob(pattern) ? list_files(&files, pattern) : exists(pattern);
+    data_files_free(&files);
+    return found;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Skipping one file
+// Skipping a file for what it is
 
 // A file's identity, whatever path leads to it, as a key of Words.
 #define INODE_KEY(info) \
     (const char *)(uint64_t[]){(uint64_t)(info)->st_dev, (uint64_t)(info)->st_ino}, 2 * sizeof(uint64_t)
 
-static inline bool is_part_of_a_tokenizer(const char *path) {
-    return is_tokenizer_file(name_in_folder(path)) || equal(name_in_folder(folder_of(path).s), CHAT_TEMPLATES);
-}
-
-// The visitor of find_data. Its context is the set of the inodes to leave out.
-static inline void add_file(Walk *walk, const char *path, const struct stat *info, bool named) {
-    DataFiles *files = walk->files;
-    if (find_word(walk->context, INODE_KEY(info))) return;
-
-    // Dangling links, pipes and devices count as empty. identify_file refuses one that was named.
-    if (S_ISREG(info->st_mode) ? info->st_size == 0 : !named) count_skipped(files, EMPTY, path, 0);
-    else if (!named && is_part_of_a_tokenizer(path)) count_skipped(files, OF_A_TOKENIZER, path, 0);
-    else if (!named && is_our_own_output(info)) count_skipped(files, OF_A_RUN, path, 0);
-    else {
-        DataFile f = {.path = copy_string(path), .info = *info, .named = named};
-        const bool is_known = identify_file(&f, files);
-        if (named && !is_known)
-            die("%s has NUL bytes, and no header of a token file; save text as UTF-8, and name bare tokens .bin", path);
-        if (named && f.problem) die("%s: %s", path, f.problem);
-        if (is_known) PUSH(*files, f);
-        else count_skipped(files, BINARY, path, f.size);
-        if (!is_known) free(f.path);
+// Removes the files that are also in `except`, and does not count them as skipped.
+static inline void leave_out(DataFiles *files, const DataFiles *except) {
+    Words inodes = {0};
+    FOR_FILES(f, except) add_word(&inodes, INODE_KEY(&f->info));
+    size_t kept = 0;
+    FOR_FILES(f, files) {
+        if (find_word(&inodes, INODE_KEY(&f->info))) free(f->path);
+        else files->at[kept++] = *f;
     }
+    files->count = kept;
+    words_free(&inodes);
 }
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Skipping files because of the others that they are with
 
 // Removes the files for which `skips` is true.
 static inline void skip_files(DataFiles *files, SkipReason reason, bool (*skips)(const DataFile *)) {
@@ -236,15 +205,51 @@ static inline void skip_files(DataFiles *files, SkipReason reason, bool (*skips)
     files->count = kept;
 }
 
-static inline size_t bytes_of_files(const DataFiles *files, bool (*counts)(const DataFile *)) {
-    size_t bytes = 0;
-    FOR_FILES(f, files) bytes += counts(f) ? f->size : 0;
-    return bytes;
+// Dangling links, pipes and devices count as empty. identify_file refuses one that was named.
+static inline bool is_empty_file(const DataFile *f) { return S_ISREG(f->info.st_mode) ? !f->info.st_size : !f->named; }
+
+static inline bool is_part_of_a_tokenizer(const char *path) {
+    return is_tokenizer_file(name_in_folder(path)) || equal(name_in_folder(folder_of(path).s), CHAT_TEMPLATES);
+}
+
+static inline bool came_with_a_tokenizer(const DataFile *f) { return !f->named && is_part_of_a_tokenizer(f->path); }
+
+static inline bool is_our_own_output(const DataFile *f) {
+    struct stat out, err;
+    return !f->named && ((fstat(STDOUT_FILENO, &out) == 0 && same_inode(&out, &f->info)) ||
+                         (fstat(STDERR_FILENO, &err) == 0 && same_inode(&err, &f->info)));
+}
+
+static inline bool is_binary_file(const DataFile *f) { return f->binary; }
+
+// A file that the user has named is refused instead of being skipped, unless it is empty.
+static inline void identify_files(DataFiles *files) {
+    skip_files(files, EMPTY, is_empty_file);
+    skip_files(files, OF_A_TOKENIZER, came_with_a_tokenizer);
+    skip_files(files, OF_A_RUN, is_our_own_output);
+    FOR_FILES(f, files) {
+        identify_file(f, files);
+        if (f->named && f->binary)
+            die("%s has NUL bytes, and no header of a token file; save text as UTF-8, and name bare tokens .bin",
+                f->path);
+        if (f->named && f->problem) die("%s: %s", f->path, f->problem);
+    }
+    skip_files(files, BINARY, is_binary_file);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Skipping files because of the others that they are with
+
+// Returns the first of the largest files for which `counts` is true, or NULL.
+static inline const DataFile *largest_file(const DataFiles *files, bool (*counts)(const DataFile *)) {
+    const DataFile *largest = NULL;
+    FOR_FILES(f, files)
+        if (counts(f) && (!largest || f->size > largest->size)) largest = f;
+    return largest;
 }
 
 static inline bool has_problem(const DataFile *f) { return f->problem; }
 static inline bool is_table(const DataFile *f) { return (f->kind == PARQUET || f->kind == ARROW) && !f->problem; }
-static inline bool has_tokens(const DataFile *f) { return f->kind == TOKENS; }
 
 // The datasets library caches each result of map or shuffle beside a data set, and Dask sums up its Parquet files.
 static inline bool is_derived_table(const DataFile *f) {
@@ -301,9 +306,7 @@ static inline void mark_strays(DataFiles *files, size_t few) {
 
 // Starting moe_data takes a while, so the largest table speaks for all.
 static inline void identify_tables(DataFiles *files) {
-    const DataFile *largest = NULL;
-    FOR_FILES(f, files)
-        if (is_table(f) && (!largest || f->size > largest->size)) largest = f;
+    const DataFile *largest = largest_file(files, is_table);
     const ExampleForm form = largest && !files->text_key_given ? form_of_table(largest) : NO_EXAMPLE;
     FOR_FILES(f, files)
         if (is_table(f)) f->form = form;
@@ -325,9 +328,7 @@ static inline void separate_examples(DataFiles *files) {
 static inline void skip_odd_files(DataFiles *files) {
     const size_t few = ceil_div(data_bytes(files) + files->skipped[BINARY].bytes, 10);
     mark_strays(files, few);
-    const DataFile *largest = NULL;
-    FOR_FILES(f, files)
-        if (f->problem && (!largest || f->size > largest->size)) largest = f;
+    const DataFile *largest = largest_file(files, has_problem);
     const size_t odd_bytes = bytes_of_files(files, has_problem);
     if (largest && (odd_bytes >= few || odd_bytes == data_bytes(files)))
         die("%s: %s. Such files are too large a part of the data to skip; a glob such as 'folder/**/*.txt' leaves them "
@@ -343,47 +344,34 @@ static inline void skip_odd_files(DataFiles *files) {
 // messages.
 static inline void find_data(DataFiles *files, const char *flag, const char *const *patterns, size_t count,
                              const DataFiles *except) {
-    Words left_out = {0};
-    for (size_t i = 0; except && i < except->count; i++) add_word(&left_out, INODE_KEY(&except->at[i].info));
-    for (size_t i = 0; i < count; i++) {
-        Walk walk = {.visit = add_file, .context = &left_out, .files = files};
-        walk_pattern(&walk, patterns[i]);
-        if (!walk.matches) die("%s %s matches no file; check the pattern", flag, patterns[i]);
-    }
-    words_free(&left_out);
+    for (size_t i = 0; i < count; i++)
+        if (!list_files(files, patterns[i])) die("%s %s matches no file; check the pattern", flag, patterns[i]);
+    if (except) leave_out(files, except);
+    identify_files(files);
 
     const bool is_data_set = bytes_of_files(files, is_data_set_part) > bytes_of_files(files, is_other_text);
     if (is_data_set) skip_files(files, METADATA, is_metadata);
     identify_tables(files);
     separate_examples(files);
     skip_odd_files(files);
-    for (size_t i = 0; i < files->count; i++) files->texts += !has_tokens(&files->at[i]);
+    FOR_FILES(f, files) files->texts += !has_tokens(f);
 }
 
-// ---------------------------------------------------------------------------------------------------------------------
-// The tokenizer that came with the data. It decides the vocabulary, so it is needed before find_data can be called.
-
-typedef struct {
-    Text folder; // of the first token file that has a tokenizer beside it
-    size_t token_bytes, all_bytes;
-} TokenizerSearch;
-
-static inline void look_for_tokenizer(Walk *walk, const char *path, const struct stat *info, bool named) {
-    TokenizerSearch *search = walk->context;
-    (void)named;
-    if (!is_part_of_a_tokenizer(path)) search->all_bytes += (size_t)info->st_size;
-    if (!may_be_bare_tokens(path)) return;
-    search->token_bytes += (size_t)info->st_size;
-    if (!*search->folder.s && exists(text("%s/%s", folder_of(path).s, tokenizer_files[TOKENIZER_JSON]).s))
-        search->folder = folder_of(path);
-}
-
-// moe_tokenize leaves a copy of the tokenizer beside its shards. This returns that folder, or "" if there is none, or
-// if the token files are only a few strays.
+// moe_tokenize leaves a copy of the tokenizer beside its shards. This returns the first such folder, or "" if there is
+// none, or if the token files are only a few strays. That tokenizer decides the vocabulary, so it is needed before
+// find_data can be called.
 static inline Text tokenizer_beside(const char *pattern, const char *out) {
-    TokenizerSearch search = {0};
     DataFiles files = {.out = out};
-    Walk walk = {.visit = look_for_tokenizer, .context = &search, .files = &files};
-    if (is_glob(pattern) || exists(pattern)) walk_pattern(&walk, pattern);
-    return search.token_bytes >= search.all_bytes / 10 ? search.folder : (Text){""};
+    if (is_glob(pattern) || exists(pattern)) list_files(&files, pattern);
+    Text folder = {""};
+    size_t token_bytes = 0, all_bytes = 0;
+    FOR_FILES(f, &files) {
+        if (!is_part_of_a_tokenizer(f->path)) all_bytes += (size_t)f->info.st_size;
+        if (!may_be_bare_tokens(f->path)) continue;
+        token_bytes += (size_t)f->info.st_size;
+        if (!*folder.s && exists(text("%s/%s", folder_of(f->path).s, tokenizer_files[TOKENIZER_JSON]).s))
+            folder = folder_of(f->path);
+    }
+    data_files_free(&files);
+    return token_bytes >= all_bytes / 10 ? folder : (Text){""};
 }

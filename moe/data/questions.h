@@ -160,9 +160,9 @@ static inline Text add_question(Questions *q, const Json *record, QuestionEncodi
 // Returns its text, which the caller frees.
 static inline Bytes read_questions_text(const char *path) {
     DataFile f = {.path = (char *)path};
-    const bool is_known = identify_file(&f, &(DataFiles){.text_key = "ctx", .text_key_given = true});
+    identify_file(&f, &(DataFiles){.text_key = "ctx", .text_key_given = true});
     free(f.problem);
-    if (!is_known || (f.kind != TEXT && f.kind != JSON_LINES))
+    if (f.binary || (f.kind != TEXT && f.kind != JSON_LINES))
         die("--eval-choices %s is not JSONL; write it with a question on each line, as datasets' to_json does", path);
 
     TextStart all = {.reader = open_text(&f, "ctx")};
