@@ -102,10 +102,6 @@ typedef struct {
     size_t end;   // the offset at which the next tokens go
 } TokenizedWriter;
 
-static size_t stored_width(const Corpus *corpus, const Tokenizer *t) {
-    return corpus->files.examples ? sizeof(uint32_t) : token_width(t);
-}
-
 static void append_tokens(void *context, size_t file, const void *tokens, size_t count) {
     TokenizedWriter *w = context;
     write_at(w->file, tokens, count * w->width, w->end);
@@ -118,7 +114,7 @@ static void write_tokenized(const File *f, const Corpus *corpus, const Tokenizer
     const Text folder = folder_of(f->path.s);
     TokenizedWriter w = {.file = f,
                          .counts = allocate(counts_size, 1),
-                         .width = stored_width(corpus, t),
+                         .width = stored_width(&corpus->files, t),
                          .end = sizeof(RecordCounts) + counts_size};
     const TokenSink sink = {.write = append_tokens, .context = &w, .folder = folder.s};
     const DataFiles *files = &corpus->files;
@@ -133,6 +129,7 @@ static bool map_tokenized(Corpus *corpus, const File *f, const Tokenizer *t) {
     unmap(corpus->tokenized);
     *corpus->tokenized = map_file(f);
     const FileMap all = *corpus->tokenized;
+    const size_t width = stored_width(&corpus->files, t);
     size_t at = sizeof(RecordCounts) + corpus->files.count * sizeof(size_t);
     if (at <= all.size) memcpy(&corpus->records, all.at, sizeof(RecordCounts));
     for (size_t i = 0; at <= all.size && i < corpus->files.count; i++) {
@@ -140,8 +137,8 @@ static bool map_tokenized(Corpus *corpus, const File *f, const Tokenizer *t) {
         size_t count;
         memcpy(&count, all.at + sizeof(RecordCounts) + i * sizeof count, sizeof count);
         unmap(&corpus->parts[i].map);
-        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = stored_width(corpus, t), .stored = count};
-        at += min_size(count, all.size) * stored_width(corpus, t); // a damaged count must not overflow
+        corpus->parts[i] = (FileTokens){.tokens = all.at + at, .width = width, .stored = count};
+        at += min_size(count, all.size) * width; // a damaged count must not overflow
     }
     return at == all.size;
 }

@@ -81,8 +81,7 @@ static DataFiles input_files(const Arguments *a, bool tokens, size_t vocab) {
     FOR_FILES(f, &files)
         if (holds_examples(f))
             die("%s holds examples, and shards cannot say which tokens count; give it to train_moe --data as it is, or "
-                "name one "
-                "field of text with --text-key",
+                "name one field of text with --text-key",
                 f->path);
     FOR_FILES(f, &files)
         if (has_tokens(f) != tokens)
@@ -149,11 +148,7 @@ static void train(const Arguments *a) {
     Bpe *bytes = with_end_of_text(bpe_of_bytes());
     bytes->whole_pieces = true; // so that chunks end only where pieces do
     Counting job = {.bytes = bytes, .threads = allocate(thread_count(), sizeof *job.threads)};
-    const Consumer counter = {.work = count_document,
-                              .context = &job,
-                              .open_files = open_files_for_all_threads(),
-                              .bpe = bytes,
-                              .label = "counting"};
+    const Consumer counter = {.work = count_document, .context = &job, .bpe = bytes, .label = "counting"};
     warn_of_empty_records(warnings(), &files, read_documents(&files, counter));
     Words *all = &job.threads[0].pieces;
     for (size_t t = 1; t < thread_count(); t++) {
@@ -259,7 +254,7 @@ static void encode_to_shards(const Arguments *a, const Tokenizer *t) {
         check_write(rename(shard_path(i, true).s, shard_path(i, false).s) == 0, shards.folder);
     sync_folder(shards.folder);
     printf("%s: %zu tokens in %zu shard%s of %zu bits, from %s in %.1f s\n", shards.folder, shards.tokens, shards.count,
-           shards.count == 1 ? "" : "s", 8 * shards.width, human_bytes((double)data_bytes(&files)).s, now() - start);
+           plural(shards.count), 8 * shards.width, human_bytes((double)data_bytes(&files)).s, now() - start);
     data_files_free(&files);
 }
 

@@ -50,6 +50,11 @@ static inline size_t document_end(const Tokenizer *t) {
     return t->end_of_text.count ? t->end_of_text.at[0] : t->eos.count ? t->eos.at[0] : SIZE_MAX;
 }
 
+// Appends the ids that start a document or a prompt.
+static inline void append_prefix(Ids *ids, const Tokenizer *t) {
+    for (size_t i = 0; i < t->prefix.count; i++) PUSH(*ids, (uint32_t)t->prefix.at[i]);
+}
+
 static inline bool is_tokenizer_file(const char *name) {
     for (size_t i = 0; i < LENGTH(tokenizer_files); i++)
         if (equal(name, tokenizer_files[i])) return true;

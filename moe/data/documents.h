@@ -48,19 +48,17 @@ typedef struct {
 typedef struct {
     // Is called on any thread, for each passage in a chunk.
     void (*work)(void *context, Chunk *c, Passage passage);
-    // For files of examples, this is called in its place, for each record.
-    void (*work_on_example)(void *context, Chunk *c, const Json *record);
+    // For examples and questions, this is called in its place, for each record.
+    void (*work_on_record)(void *context, Chunk *c, const Json *record);
     // Is called on one thread, for each finished chunk. It may be NULL. A file's chunks come in order, but mixed with
-    // those of the files that are open with it, whose indices are less than `open_files` from its own. It may give
+    // those of the files that are open with it, whose indices are less than MAX_OPEN_FILES from its own. It may give
     // the chunk a line_problem.
     void (*take)(void *context, Chunk *c);
     void *context;
-    size_t open_files; // at most MAX_OPEN_FILES
+    bool one_file_at_a_time;
     const Bpe *bpe;    // decides where a text may be cut
     const char *label; // names the work in the line of progress
 } Consumer;
-
-static inline size_t open_files_for_all_threads(void) { return min_size(max_size(thread_count(), 2), MAX_OPEN_FILES); }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Cutting files into chunks
@@ -84,9 +82,10 @@ typedef struct {
 
 // A file that we read ourselves waits for those before it, since opening it early would gain nothing.
 static inline void open_more_files(Chunker *k) {
+    const size_t most = k->consumer->one_file_at_a_time ? 1 : min_size(max_size(thread_count(), 2), MAX_OPEN_FILES);
     for (; k->next_file < k->files->count; k->next_file++) {
         const DataFile *f = &k->files->at[k->next_file];
-        if (k->open_count && (!needs_program(f) || k->next_file - k->open[0]->file >= k->consumer->open_files)) return;
+        if (k->open_count && (!needs_program(f) || k->next_file - k->open[0]->file >= most)) return;
         if (f->kind == TOKENS) continue;
         OpenFile *open = allocate(1, sizeof *open);
         *open = (OpenFile){.file = k->next_file, .reader = open_text(f, k->files->text_key)};
@@ -171,7 +170,7 @@ static inline void read_record(Chunk *c, Bytes line, const char *key, const Cons
     const Json *value = json_get(record, key);
     c->records.all++;
     if (!record) c->line_problem = copy_string(invalid_record_problem(line.at, error).s);
-    else if (consumer->work_on_example) consumer->work_on_example(consumer->context, c, record);
+    else if (consumer->work_on_record) consumer->work_on_record(consumer->context, c, record);
     else if (!has_text_field(record, key)) c->line_problem = copy_string(missing_text_problem(record, key).s);
     else if (!value || !value->size) c->records.empty++;
     else

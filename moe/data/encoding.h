@@ -8,6 +8,11 @@
 // Returns the bytes in which each of this tokenizer's ids is stored. Without a tokenizer.json, its size is unknown.
 static inline size_t token_width(const Tokenizer *t) { return t->size && t->size <= 1 << 16 ? 2 : 4; }
 
+// The tokens of examples always take 32 bits, since they have marks.
+static inline size_t stored_width(const DataFiles *files, const Tokenizer *t) {
+    return files->examples ? sizeof(uint32_t) : token_width(t);
+}
+
 // Hashes everything that decides a text's tokens.
 static inline uint64_t encoding_digest(const Tokenizer *t) {
     uint64_t digest = t->bpe ? bpe_digest(t->bpe) : 0;
@@ -19,7 +24,7 @@ static inline uint64_t encoding_digest(const Tokenizer *t) {
 
 // Where the tokens go.
 typedef struct {
-    // Receives them in order, at token_width bytes each, with the index of the file that they come from.
+    // Receives them in order, at stored_width bytes each, with the index of the file that they come from.
     void (*write)(void *context, size_t file, const void *tokens, size_t count);
     void *context;
     const char *folder; // on a disk that has room for them, for temporary files
@@ -85,60 +90,54 @@ static inline void queue_tokens(TokenQueue *q, Chunk *c) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// With our own BPE
+// What texts and examples share
 
+// This is the context of every Consumer that makes tokens.
 typedef struct {
     const Tokenizer *tokenizer;
-    TokenQueue *queue;
+    TokenQueue queue;
     struct {
         Encoder encoder;
         char padding[128]; // keeps the next thread's encoder off this one's cache lines
     } * threads;
-} OwnEncoding;
+    Server moe_data; // is started by the consumer that needs it
+} Encoding;
 
-static inline void encode_passage(void *context, Chunk *c, Passage passage) {
-    const OwnEncoding *job = context;
-    const Tokenizer *t = job->tokenizer;
-    for (size_t i = 0; passage.starts_document && i < t->prefix.count; i++) PUSH(c->ids, (uint32_t)t->prefix.at[i]);
-    encode(&c->ids, &job->threads[thread_index()].encoder, passage.text, passage.size);
-    if (passage.ends_document) PUSH(c->ids, t->bpe->end_of_text);
-}
-
-static inline void take_own_tokens(void *context, Chunk *c) { queue_tokens(((OwnEncoding *)context)->queue, c); }
-
-static inline OwnEncoding start_own_encoding(const Tokenizer *t, TokenQueue *queue) {
-    OwnEncoding job = {.tokenizer = t, .queue = queue, .threads = allocate(thread_count(), sizeof *job.threads)};
+static inline Encoding start_encoding(const DataFiles *files, const Tokenizer *t, TokenSink sink) {
+    Encoding job = {.tokenizer = t,
+                    .queue = {.files = files, .sink = sink, .width = stored_width(files, t)},
+                    .threads = allocate(thread_count(), sizeof *job.threads)};
     for (size_t i = 0; i < thread_count(); i++) job.threads[i].encoder.bpe = t->bpe;
     return job;
 }
 
-static inline void finish_own_encoding(OwnEncoding *job) {
+// Gives all the files to the consumer, and ends the job.
+static inline RecordCounts run_encoding(Encoding *job, Consumer consumer) {
+    consumer.context = job;
+    consumer.label = "tokenizing";
+    const RecordCounts records = read_documents(job->queue.files, consumer);
+    if (job->moe_data.requests) finish_server(&job->moe_data, true);
     for (size_t i = 0; i < thread_count(); i++) encoder_free(&job->threads[i].encoder);
     free(job->threads);
-}
-
-static inline RecordCounts encode_ourselves(const DataFiles *files, const Tokenizer *t, TokenQueue *queue) {
-    OwnEncoding job = start_own_encoding(t, queue);
-    const RecordCounts records = read_documents(files, (Consumer){.work = encode_passage,
-                                                                  .take = take_own_tokens,
-                                                                  .context = &job,
-                                                                  .open_files = open_files_for_all_threads(),
-                                                                  .bpe = t->bpe,
-                                                                  .label = "tokenizing"});
-    finish_own_encoding(&job);
     return records;
 }
+
+// ---------------------------------------------------------------------------------------------------------------------
+// With our own BPE
+
+static inline void encode_passage(void *context, Chunk *c, Passage passage) {
+    const Encoding *job = context;
+    if (passage.starts_document) append_prefix(&c->ids, job->tokenizer);
+    encode(&c->ids, &job->threads[thread_index()].encoder, passage.text, passage.size);
+    if (passage.ends_document) PUSH(c->ids, job->tokenizer->bpe->end_of_text);
+}
+
+static inline void take_own_tokens(void *context, Chunk *c) { queue_tokens(&((Encoding *)context)->queue, c); }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Through `moe_data encode`, which serves all the files. Each chunk is a request. For each passage, that has its size
 // as a uint32, then 1 or 0 as a uint32 for whether it ends its document, and then its text. The answer has the ids, as
 // uint32.
-
-typedef struct {
-    const Tokenizer *tokenizer;
-    TokenQueue *queue;
-    Server moe_data;
-} ForeignEncoding;
 
 static inline void pack_passage(void *unused, Chunk *c, Passage passage) {
     (void)unused;
@@ -150,7 +149,7 @@ static inline void pack_passage(void *unused, Chunk *c, Passage passage) {
 }
 
 static inline void take_foreign_tokens(void *context, Chunk *c) {
-    ForeignEncoding *job = context;
+    Encoding *job = context;
     if (c->bytes.count) {
         const Bytes answer = ask_server(&job->moe_data, (Bytes){.at = c->bytes.at, .size = c->bytes.count});
         c->ids = (Ids){.at = (uint32_t *)(void *)answer.at, .count = answer.size / sizeof *c->ids.at};
@@ -159,7 +158,7 @@ static inline void take_foreign_tokens(void *context, Chunk *c) {
         if (job->tokenizer->size && c->ids.at[i] >= job->tokenizer->size)
             die("transformers gives the id %u, which %s lacks; save the tokenizer again with save_pretrained",
                 (unsigned)c->ids.at[i], job->tokenizer->path.s);
-    queue_tokens(job->queue, c);
+    queue_tokens(&job->queue, c);
 }
 
 // With a tokenizer.json we know the prefix best, since it is we who save it for transformers.
@@ -171,21 +170,16 @@ static inline Text prefix_option(const Tokenizer *t) {
 
 // moe_data has all the cores busy, so one file at a time is enough. It also joins a text's passages again wherever they
 // were cut, so they may be cut as bytes.
-static inline RecordCounts encode_through_moe_data(const DataFiles *files, const Tokenizer *t, TokenQueue *queue) {
+static inline RecordCounts encode_through_moe_data(Encoding *job) {
+    const Tokenizer *t = job->tokenizer;
     const Text why = text("%.3000s has %.500s, so the text goes through moe_data", t->path.s, t->feature.s);
-    ForeignEncoding job = {.tokenizer = t, .queue = queue};
-    job.moe_data =
+    job->moe_data =
         start_server(why, "encode", text("--tokenizer=%s", t->path.s).s, t->size ? prefix_option(t).s : NULL);
-
     Bpe *bytes = bpe_of_bytes();
-    const RecordCounts records = read_documents(files, (Consumer){.work = pack_passage,
-                                                                  .take = take_foreign_tokens,
-                                                                  .context = &job,
-                                                                  .open_files = 1,
-                                                                  .bpe = bytes,
-                                                                  .label = "tokenizing"});
+    const Consumer packer = {
+        .work = pack_passage, .take = take_foreign_tokens, .one_file_at_a_time = true, .bpe = bytes};
+    const RecordCounts records = run_encoding(job, packer);
     bpe_free(bytes);
-    finish_server(&job.moe_data, true);
     return records;
 }
 
@@ -193,6 +187,7 @@ static inline RecordCounts encode_through_moe_data(const DataFiles *files, const
 // Either way
 
 static inline RecordCounts encode_files(const DataFiles *files, const Tokenizer *t, TokenSink sink) {
-    TokenQueue queue = {.files = files, .sink = sink, .width = token_width(t)};
-    return t->bpe ? encode_ourselves(files, t, &queue) : encode_through_moe_data(files, t, &queue);
+    Encoding job = start_encoding(files, t, sink);
+    if (!t->bpe) return encode_through_moe_data(&job);
+    return run_encoding(&job, (Consumer){.work = encode_passage, .take = take_own_tokens, .bpe = t->bpe});
 }

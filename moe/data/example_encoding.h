@@ -14,13 +14,6 @@ enum {
 
 enum { IGNORED_LABEL = -100 }; // PyTorch's ignore_index
 
-typedef struct {
-    OwnEncoding own;
-    const DataFiles *files;
-    Consumer consumer;
-    Server moe_data; // it is started by the first record that needs it
-} ExampleEncoding;
-
 // ---------------------------------------------------------------------------------------------------------------------
 // One record. Each function appends its tokens to `ids`.
 
@@ -33,7 +26,7 @@ static inline void encode_completion(Ids *ids, const Json *record, const Tokeniz
     Ids alone = {0};
     encode(&alone, encoder, prompt->string, prompt->size);
 
-    for (size_t i = 0; i < t->prefix.count; i++) PUSH(*ids, (uint32_t)t->prefix.at[i]);
+    append_prefix(ids, t);
     size_t at = ids->count;
     encode(ids, encoder, joined, prompt->size + completion->size);
     for (size_t i = 0; i < alone.count && at < ids->count && ids->at[at] == alone.at[i]; i++) at++;
@@ -99,16 +92,16 @@ static inline Text example_problem(const Json *record, const Tokenizer *t) {
 }
 
 static inline void encode_example(void *context, Chunk *c, const Json *record) {
-    const ExampleEncoding *job = context;
-    const Tokenizer *t = job->own.tokenizer;
+    const Encoding *job = context;
+    const Tokenizer *t = job->tokenizer;
     const ExampleForm form = example_form(record);
-    const size_t first = c->ids.count, vocab = min_size(job->files->vocab, ID_BITS);
+    const size_t first = c->ids.count, vocab = min_size(job->queue.files->vocab, ID_BITS);
     Text problem = example_problem(record, t);
     if (!*problem.s) {
         c->needs_moe_data |= form == CHAT || (form == COMPLETION && !t->bpe);
         if (c->needs_moe_data) return;
         if (form == TOKEN_IDS) problem = copy_labelled_ids(&c->ids, record, vocab);
-        else encode_completion(&c->ids, record, t, &job->own.threads[thread_index()].encoder);
+        else encode_completion(&c->ids, record, t, &job->threads[thread_index()].encoder);
     }
     if (*problem.s) c->line_problem = copy_string(problem.s);
     if (c->ids.count == first) PUSH(c->ids, 0); // an empty example is counted among those with nothing to learn
@@ -119,35 +112,27 @@ static inline void encode_example(void *context, Chunk *c, const Json *record) {
 // All records
 
 // moe_data answers a chunk with the same lines, in forms that we can read. The chunk is then read again.
-static inline void convert_chunk(ExampleEncoding *job, Chunk *c) {
-    const char *path = job->files->at[c->file].path;
+static inline void convert_chunk(Encoding *job, Chunk *c) {
+    const DataFiles *files = job->queue.files;
+    const char *path = files->at[c->file].path;
     if (!job->moe_data.requests)
-        free(start_chat_server(&job->moe_data, job->own.tokenizer, job->files->chat_date, NULL, path).at);
+        free(start_chat_server(&job->moe_data, job->tokenizer, files->chat_date, NULL, path).at);
     const Bytes lines = ask_server(&job->moe_data, (Bytes){.at = c->text, .size = c->size});
     free(c->text);
     free(c->ids.at);
     free(c->line_problem);
     *c = (Chunk){.file = c->file, .text = lines.at, .size = lines.size, .ends_file = c->ends_file};
-    read_records(c, job->files->text_key, &job->consumer);
+    read_records(c, files->text_key, &(Consumer){.work_on_record = encode_example, .context = job});
     if (c->needs_moe_data) die("%s: moe_data has left a chat as it was; install the one of this release", path);
 }
 
 static inline void take_examples(void *context, Chunk *c) {
-    ExampleEncoding *job = context;
+    Encoding *job = context;
     if (c->needs_moe_data) convert_chunk(job, c);
-    queue_tokens(job->own.queue, c);
+    queue_tokens(&job->queue, c);
 }
 
 static inline RecordCounts encode_examples(const DataFiles *files, const Tokenizer *t, TokenSink sink) {
-    TokenQueue queue = {.files = files, .sink = sink, .width = sizeof(uint32_t)};
-    ExampleEncoding job = {.own = start_own_encoding(t, &queue), .files = files};
-    job.consumer = (Consumer){.work_on_example = encode_example,
-                              .take = take_examples,
-                              .context = &job,
-                              .open_files = open_files_for_all_threads(),
-                              .label = "tokenizing"};
-    const RecordCounts records = read_documents(files, job.consumer);
-    if (job.moe_data.requests) finish_server(&job.moe_data, true);
-    finish_own_encoding(&job.own);
-    return records;
+    Encoding job = start_encoding(files, t, sink);
+    return run_encoding(&job, (Consumer){.work_on_record = encode_example, .take = take_examples});
 }

@@ -75,6 +75,7 @@ static inline char *hellaswag_context(const Json *record) {
 // One question
 
 typedef struct {
+    Questions *questions;
     const Tokenizer *tokenizer;
     Encoder encoder;
     size_t T, vocab;
@@ -88,13 +89,13 @@ static inline size_t count_characters(const char *s) {
 
 // Returns what is wrong, or "". Space at the context's end is taken as the start of the ending. An ending's tokens are
 // those of the whole text, from where the context's own end.
-static inline Text add_ending(Questions *q, const char *context, const char *ending, QuestionEncoding *job) {
+static inline Text add_ending(QuestionEncoding *job, const char *context, const char *ending) {
+    Questions *q = job->questions;
     const Tokenizer *t = job->tokenizer;
     Ids ids = {0}, whole = {0};
-    for (size_t i = 0; i < t->prefix.count; i++) PUSH(ids, (uint32_t)t->prefix.at[i]);
-    const size_t prefix = ids.count;
+    append_prefix(&ids, t);
     encode(&ids, &job->encoder, context, size_without_trailing_space(context));
-    const size_t in_context = ids.count - prefix;
+    const size_t in_context = ids.count - t->prefix.count;
     if (!ids.count) PUSH(ids, (uint32_t)(t->bos.count ? t->bos.at[0] : t->bpe->end_of_text));
 
     Bytes joined;
@@ -132,7 +133,8 @@ static inline size_t label_of(const Json *record) {
 }
 
 // Returns what is wrong, or "".
-static inline Text add_question(Questions *q, const Json *record, QuestionEncoding *job) {
+static inline Text add_question(QuestionEncoding *job, const Json *record) {
+    Questions *q = job->questions;
     const Json *ctx = json_get(record, "ctx"), *endings = json_get(record, "endings");
     Question question = {.first_ending = q->examples.count, .label = label_of(record)};
     bool all_strings = endings && endings->type == JSON_ARRAY;
@@ -148,17 +150,23 @@ static inline Text add_question(Questions *q, const Json *record, QuestionEncodi
     char *context = is_hellaswag(record) ? hellaswag_context(record) : copy_string(ctx->string);
     for (const Json *j = endings->first; j && !*problem.s; j = j->next) {
         if (is_hellaswag(record)) remove_markup(j->string);
-        problem = add_ending(q, context, j->string, job);
+        problem = add_ending(job, context, j->string);
     }
     free(context);
     return problem;
 }
 
+static inline void encode_question_record(void *context, Chunk *c, const Json *record) {
+    QuestionEncoding *job = context;
+    const Text problem = add_question(job, record);
+    if (*problem.s) c->line_problem = copy_string(problem.s);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // The file
 
-// Returns its text, which the caller frees.
-static inline Bytes read_questions_text(const char *path) {
+// Returns all of it as one chunk, whose text the caller frees.
+static inline Chunk read_questions_text(const char *path) {
     DataFile f = {.path = (char *)path};
     identify_file(&f, &(DataFiles){.text_key = "ctx", .text_key_given = true});
     free(f.problem);
@@ -172,29 +180,20 @@ static inline Bytes read_questions_text(const char *path) {
     if (!all.reader.ended)
         die("--eval-choices %s has over %d MB; give fewer questions", path, MAX_QUESTIONS_BYTES >> 20);
     if (strlen(all.text) < all.size || !is_utf8(all.text)) die("--eval-choices %s is not UTF-8; save it as that", path);
-    return (Bytes){.at = all.text, .size = all.size};
+    return (Chunk){.text = all.text, .size = all.size};
 }
 
 static inline Questions read_questions(const char *path, const Tokenizer *t, size_t T, size_t vocab) {
     if (!t->bpe) die("--eval-choices needs a tokenizer that we can run, a byte-level BPE; drop --eval-choices");
-    const Bytes all = read_questions_text(path);
-    QuestionEncoding job = {.tokenizer = t, .encoder = {.bpe = t->bpe}, .T = T, .vocab = vocab};
+    Chunk all = read_questions_text(path);
     Questions q = {0};
-    for (size_t at = 0, number = 1; at < all.size; number++) {
-        const Bytes line = {.at = all.at + at, .size = strcspn(all.at + at, "\n")};
-        line.at[line.size] = 0;
-        at += line.size + 1;
-        if (!*skip_space(line.at)) continue;
-        const char *error;
-        Json *record = json_parse_record(line, &error);
-        const Text problem = record ? add_question(&q, record, &job) : invalid_record_problem(line.at, error);
-        if (*problem.s) die("--eval-choices %s: line %zu %s", path, number, problem.s);
-        json_free(record);
-    }
+    QuestionEncoding job = {.questions = &q, .tokenizer = t, .encoder = {.bpe = t->bpe}, .T = T, .vocab = vocab};
+    read_records(&all, "ctx", &(Consumer){.work_on_record = encode_question_record, .context = &job});
+    if (all.line_problem) die("--eval-choices %s: line %zu %s", path, all.lines + 1, all.line_problem);
     if (!q.list.count)
         die("--eval-choices %s has no question; give JSONL with \"ctx\", \"endings\" and \"label\"", path);
     q.packing = pack_shuffled(q.examples, T);
     encoder_free(&job.encoder);
-    free(all.at);
+    free(all.text);
     return q;
 }
