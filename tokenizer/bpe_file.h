@@ -36,11 +36,12 @@ static bool is_set(const Json *j) { return j && (j->number != 0 || (j->type == J
 static const char *type_of(const Json *j) { return json_text(json_get(j, "type")); }
 
 // A stage of the library's pipeline is either one step, or a Sequence that has its steps under the key `list`.
-// This returns the first step. If it sets *several, the others follow by `next`.
-static const Json *first_step(const Json *step, const char *list, bool *several) {
-    *several = equal(type_of(step), "Sequence") && json_get(step, list);
-    return *several ? json_get(step, list)->first : step;
+static const Json *first_step(const Json *stage, const char *list) {
+    return equal(type_of(stage), "Sequence") && json_get(stage, list) ? json_get(stage, list)->first : stage;
 }
+
+// A step that has a key is in no list, and so is its stage's only one.
+static const Json *next_step(const Json *step) { return step->key ? NULL : step->next; }
 
 static Text read_pattern(Split *split, const Json *step) {
     static const char *const patterns[] = {
@@ -51,25 +52,23 @@ static Text read_pattern(Split *split, const Json *step) {
         equal(behavior, "Isolated") || (equal(behavior, "Removed") && is_set(json_get(step, "invert")));
     for (*split = 0; *split < LENGTH(patterns); ++*split)
         if (patterns[*split] && equal(pattern, patterns[*split]))
-            return keeps_matches ? text("%s", "") : text("a Split pre_tokenizer with the behavior \"%.40s\"", behavior);
+            return keeps_matches ? (Text){""} : text("a Split pre_tokenizer with the behavior \"%.40s\"", behavior);
     return text("a Split pre_tokenizer whose pattern is not GPT-2's, Llama-3's or Qwen's");
 }
 
 // We know three forms of pre_tokenizer: ByteLevel alone, after Digits, and after a Split.
 static Text read_split(Split *split, const Json *file) {
-    bool several;
-    const Json *first = first_step(json_get(file, "pre_tokenizer"), "pretokenizers", &several);
-    const Json *last = first;
-    if (several && first && first->next) last = first->next;
+    const Json *first = first_step(json_get(file, "pre_tokenizer"), "pretokenizers");
     if (!first || !*type_of(first)) return text("no ByteLevel pre_tokenizer");
-    if (!equal(type_of(last), "ByteLevel") || (several && last->next))
+    const Json *last = next_step(first) ? next_step(first) : first;
+    if (!equal(type_of(last), "ByteLevel") || next_step(last))
         return text("a %.40s pre_tokenizer%s", type_of(first), last != first ? " and others after it" : "");
     if (is_set(json_get(last, "add_prefix_space"))) return text("add_prefix_space");
 
     bool regex = !json_get(last, "use_regex") || is_set(json_get(last, "use_regex"));
     *split = first == last ? GPT2_SPLIT : SMOLLM2_SPLIT;
     if (regex && (first == last || (equal(type_of(first), "Digits") && is_set(json_get(first, "individual_digits")))))
-        return text("%s", "");
+        return (Text){""};
     if (!regex && equal(type_of(first), "Split")) return read_pattern(split, first);
     return text("a %.40s pre_tokenizer with use_regex %s", type_of(first), regex ? "true" : "false");
 }
@@ -86,11 +85,9 @@ static Text other_features(const Json *file) {
     for (const Json *token = json_first(added); token; token = token->next)
         for (size_t i = 0; i < LENGTH(of_added); i++)
             if (is_set(json_get(token, of_added[i]))) return text("an added token with %s", of_added[i]);
-    bool several;
-    for (const Json *n = first_step(json_get(file, "normalizer"), "normalizers", &several); n;
-         n = several ? n->next : NULL)
+    for (const Json *n = first_step(json_get(file, "normalizer"), "normalizers"); n; n = next_step(n))
         if (!equal(type_of(n), "NFC")) return text("a %.40s normalizer", type_of(n));
-    return text("%s", "");
+    return (Text){""};
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -75,9 +75,7 @@ static inline const char *end_of_text_name(const Json *file, const char *eos_tok
 // Returns the special tokens, such as Llama's <|begin_of_text|>, that the post_processor puts before a text.
 static inline FewIds post_processor_prefix(const Json *file) {
     FewIds prefix = {.count = 0};
-    bool several;
-    for (const Json *step = first_step(json_get(file, "post_processor"), "processors", &several); step;
-         step = several ? step->next : NULL) {
+    for (const Json *step = first_step(json_get(file, "post_processor"), "processors"); step; step = next_step(step)) {
         merge_ids(&prefix, few_ids(json_get(step, "cls"))); // RoBERTa's and BERT's step has a [name, id] here
         const Json *part = json_first(json_get(step, "single"));
         for (; json_get(part, "SpecialToken"); part = part->next) {
