@@ -16,7 +16,6 @@ static const char *const kind_names[NUM_KINDS] = {"text", "JSONL", "JSON", "CSV"
 
 // A format of compression, and the system's program that undoes it.
 typedef struct {
-    const char *extension;
     const char *command[4]; // from standard input to standard output
     const char *remedy;     // for when the program is missing
 } Compression;

@@ -12,13 +12,13 @@
 
 static inline const Compression *find_compression(const FileHead *head) {
     // --long lets zstd read what was written with that flag, as some large dumps are.
-    static const Compression gzip = {".gz", {"gzip", "-dc"}, "`apt install gzip` installs it"};
-    static const Compression zstd = {".zst", {"zstd", "-dc", "--long=31"}, "`apt install zstd` or `brew install zstd`"};
-    static const Compression xz = {".xz", {"xz", "-dc"}, "`apt install xz-utils` or `brew install xz`"};
-    static const Compression bzip2 = {".bz2", {"bzip2", "-dc"}, "`apt install bzip2` installs it"};
+    static const Compression gzip = {{"gzip", "-dc"}, "`apt install gzip` installs it"};
+    static const Compression zstd = {{"zstd", "-dc", "--long=31"}, "`apt install zstd` or `brew install zstd`"};
+    static const Compression xz = {{"xz", "-dc"}, "`apt install xz-utils` or `brew install xz`"};
+    static const Compression bzip2 = {{"bzip2", "-dc"}, "`apt install bzip2` installs it"};
     if (has_magic(head, "\x1F\x8B\x08")) return &gzip;
-    if (has_magic(head, "\x28\xB5\x2F\xFD") || has_magic(head, "\x50\x2A\x4D\x18"))
-        return &zstd; // the second is pzstd's
+    if (has_magic(head, "\x28\xB5\x2F\xFD")) return &zstd;
+    if (has_magic(head, "\x50\x2A\x4D\x18")) return &zstd; // as pzstd writes it
     if (has_magic(head, "\3757zXZ")) return &xz;
     const bool has_block = memcmp(head->bytes + 4, "1AY&SY", 6) == 0;
     const bool is_empty = memcmp(head->bytes + 4, "\x17rE8P\x90", 6) == 0;

@@ -137,9 +137,10 @@ static inline Text add_question(QuestionEncoding *job, const Json *record) {
     Questions *q = job->questions;
     const Json *ctx = json_get(record, "ctx"), *endings = json_get(record, "endings");
     Question question = {.first_ending = q->examples.count, .label = label_of(record)};
-    bool all_strings = endings && endings->type == JSON_ARRAY;
+    bool all_strings = has_field(record, "endings", JSON_ARRAY);
     for (const Json *j = json_first(endings); j; j = j->next, question.endings++) all_strings &= j->type == JSON_STRING;
-    if (!ctx || ctx->type != JSON_STRING) return text("has no string \"ctx\"; give each question its context there");
+    if (!has_field(record, "ctx", JSON_STRING))
+        return text("has no string \"ctx\"; give each question its context there");
     if (!all_strings || question.endings < 2) return text("needs \"endings\", a list of two or more strings");
     if (question.label >= question.endings)
         return text("needs a \"label\" from 0 to %zu, the index of the right ending; a test split may have none",
