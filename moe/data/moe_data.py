@@ -33,6 +33,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 MAX_RECORD = 100_000_000  # characters; the trainer has the same limit for a line of JSONL
+MAX_MESSAGES = 4096  # in one chat, which is rendered again for each of its answers
 
 
 def package(module: str) -> Any:
@@ -105,6 +106,8 @@ class JsonStream:
                     raise ValueError("it has a record of over 100 MB; each record must be one document") from None
                 if not may_go_on or not self.read_more():
                     raise self.error(error.msg.removesuffix(" at").lower(), error.pos) from None
+            except RecursionError:
+                raise self.error("it is nested over 64 deep", self.at) from None
         written = self.text[self.at : end]
         self.at = end
         return written.replace("\r", " ").replace("\n", " ")
@@ -131,11 +134,28 @@ def json_line(row: dict[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, default=as_text)
 
 
+class CsvLines:
+    """Gives the csv module its lines, and refuses a row that is too long before all of it is in memory."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.number = 0  # of the last line
+        self.row_size = 0  # the reader sets this to 0 after each row
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self.file.readline(MAX_RECORD + 1):
+            self.number += 1
+            self.row_size += len(line)
+            if self.row_size > MAX_RECORD:
+                raise ValueError(f"line {self.number} is in a row of over 100 MB; each row must be one document")
+            yield line
+
+
 def csv_records(key: str) -> Iterator[str]:
     """The first line names the columns. The delimiter is the one that makes `key` a column of the widest table."""
     csv.field_size_limit(MAX_RECORD)
-    file = text_input()
-    header = next((line for line in file if line.strip()), "")
+    lines = CsvLines(text_input())
+    header = next((line for line in lines if line.strip()), "")
     tables = {d: [name.strip() for name in next(csv.reader([header], delimiter=d))] for d in ",\t;|"}
     delimiter = max(tables, key=lambda d: (key in tables[d], len(tables[d])))
     columns = tables[delimiter]
@@ -145,15 +165,15 @@ def csv_records(key: str) -> Iterator[str]:
 
     # If the header has a space after a delimiter, such a space is no part of any field.
     spaced = any(name.startswith(" ") for name in next(csv.reader([header], delimiter=delimiter))[1:])
-    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
-        for row in rows:
+        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True):
+            lines.row_size = 0
             if len(row) == len(columns):
                 yield json_line({key: row[columns.index(key)]})
             elif any(field.strip() for field in row):
                 raise csv.Error(f"it has {len(row)} fields, and the first line has {len(columns)}")
     except csv.Error as error:
-        raise ValueError(f"line {rows.line_num + 1} is not valid CSV: {error}; mend it, or export it again") from None
+        raise ValueError(f"line {lines.number} is not valid CSV: {error}; mend it, or export it again") from None
 
 
 def parquet_batches(key: str) -> Iterator[Any]:
@@ -277,6 +297,8 @@ class DocumentEncoder:
                 start = self.searched = seam
         self.pending = self.pending[start:]
         self.searched -= start
+        if len(self.pending) > MAX_RECORD:
+            raise ValueError("a document has a stretch of over 100 MB with no end of a word; is it text?")
         if ends_document:
             yield Piece(self.context, self.pending, True)
             self.context = self.pending = ""
@@ -389,6 +411,8 @@ def chat_of(record: Record) -> tuple[list[Record], int] | None:
         turns = alpaca_turns(record)
     else:
         return None
+    if len(turns) > MAX_MESSAGES:
+        raise ValueError(f"it has over {MAX_MESSAGES} messages")
     messages = [as_message(turn) for turn in turns]
     if has(str, "system") and record["system"] and all(message["role"] != "system" for message in messages):
         return [{"role": "system", "content": record["system"]}, *messages], prompt_turns + 1

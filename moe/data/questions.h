@@ -149,6 +149,11 @@ static inline Text add_question(QuestionEncoding *job, const Json *record) {
 
     Text problem = {""};
     char *context = is_hellaswag(record) ? hellaswag_context(record) : copy_string(ctx->string);
+    size_t bytes = question.endings * strlen(context); // since it is tokenized again with each ending
+    for (const Json *j = endings->first; j; j = j->next) bytes += j->size;
+    if (bytes > MAX_TEXT_BYTES)
+        problem = text("has over %s, with its context counted for each ending; shorten or remove it",
+                       human_bytes(MAX_TEXT_BYTES).s);
     for (const Json *j = endings->first; j && !*problem.s; j = j->next) {
         if (is_hellaswag(record)) remove_markup(j->string);
         problem = add_ending(job, context, j->string);

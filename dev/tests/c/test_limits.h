@@ -61,6 +61,24 @@ TEST(limits_on_data) {
     REFUSED("64 folders deep", TINY "--data d");
 }
 
+TEST(limits_on_examples_and_questions) {
+    cap_memory();
+    put_repeated("a.jsonl", "{\"input_ids\": [", "0,0,0,0,0,0,0,0,0,0,", JSON_MAX_VALUES / 10, "0]}");
+    REFUSED("a.jsonl|line 1|4 million values", TINY "--data a.jsonl --vocab 257");
+    put_repeated("a.jsonl", "{\"prompt\": \"a\", \"completion\": \"", "a", SNIFF_BYTES, "");
+    CHECK(truncate("a.jsonl", MAX_TEXT_BYTES + 100) == 0);
+    REFUSED("a.jsonl|line of over 100 MB", TINY "--data a.jsonl");
+    succeed("gzip -1 a.jsonl");
+    REFUSED("a.jsonl.gz|line of over 100 MB", TINY "--data a.jsonl.gz");
+
+    put_repeated("context", "{\"ctx\": \"", "a ", 50000, "\", ");
+    put_repeated("endings", "\"label\": 0, \"endings\": [", "\"b\", ", 1000, "\"c\"]}\n");
+    succeed("cat context endings > q.jsonl");
+    REFUSED("q.jsonl|line 1|over 100 MB|each ending", TINY "--eval-choices q.jsonl");
+    CHECK(truncate("q.jsonl", 1L << 35) == 0);
+    REFUSED("q.jsonl|over 256 MB", TINY "--eval-choices q.jsonl");
+}
+
 TEST(limits_on_models) {
     cap_memory();
     REFUSED("--layers x --experts|131072", "--layers 1000 --experts 1000 --dry-run");

@@ -239,11 +239,18 @@ def test_other_spellings_of_a_chat(record, messages):
         ({"messages": chat("q", None)}, '"content"'),
         ({"instruction": "q", "input": 0, "output": "a"}, '"input"'),
         ({"instruction": "q", "output": "a", "history": ["bc"]}, '"history"'),
+        ({"messages": chat(*["a"] * 4097)}, "over 4096 messages"),
     ],
 )
 def test_unclear_chats_are_refused(record, named):
     with pytest.raises(ValueError, match=named):
         moe_data.chat_of(record)
+
+
+def test_text_in_which_no_word_ends_is_refused():
+    encoder = moe_data.DocumentEncoder(own_tokenizer(PLAIN), [])
+    with pytest.raises(ValueError, match="over 100 MB with no end of a word"):
+        encoder.encode([("a" * 101_000_000, False)])
 
 
 def test_foreign_tokenizer_and_a_bad_record():

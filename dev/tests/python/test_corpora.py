@@ -4,6 +4,7 @@ Needs `make all MPI=1`, the four decompressors, pyarrow, datasets and transforme
 """
 
 import csv
+import gzip
 import json
 import os
 import pty
@@ -169,6 +170,7 @@ def test_a_wrong_key_lists_the_right_ones(name):
     [
         ("a.csv", "id,text\n1,a\n2,b,c\n", "line 3 is not valid CSV: it has 3 fields"),
         ("a.csv", 'id,text\n1,"a"b\n', "line 2 is not valid CSV"),
+        ("a.csv", "\n\nid,text\n1,a\n2,b,c\n", "line 5 is not valid CSV"),
         ("a.csv", "text,text\na,b\n", '2 columns named "text"'),
         ("a.json", '[{"text": "a"},\n"b"]', "line 2 is not valid JSON: each record must be an object"),
         ("a.json", '[{"text": "a"},\n{"text": "b",}]', "line 2 is not valid JSON"),
@@ -178,6 +180,31 @@ def test_a_wrong_key_lists_the_right_ones(name):
 def test_a_broken_record_is_named(name, content, message):
     Path(name).write_text(content)
     assert message in train(f"--data {name} --text-key text", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "message"),
+    [
+        ("a.csv.gz", "text,", "a", "line 1 is in a row of over 100 MB"),
+        ("a.csv.gz", "text\n", "a", "line 2 is in a row of over 100 MB"),
+        ("a.csv.gz", 'text\n"', "a" * 996 + '\n","', "is in a row of over 100 MB"),
+        ("a.json.gz", '[{"text": "', "a", "record of over 100 MB"),
+        ("a.json.gz", '[{"text": "a", "b": ', "[", "nested over 64 deep"),
+    ],
+    ids=["header", "line", "row", "record", "nesting"],
+)
+def test_a_record_without_an_end_is_refused_in_little_memory(name, start, repeated, message):
+    """The file unpacks to 2 GB."""
+    megabyte = gzip.compress(repeated.encode() * (1_000_000 // len(repeated)))
+    Path(name).write_bytes(gzip.compress(start.encode()) + megabyte * 2000)
+    write_executable(Path("capped/python3"), f'#!/bin/sh\nulimit -d 900000\nexec {sys.executable} "$@"\n')
+    path = f"{Path('capped').resolve()}:{os.environ['PATH']}"
+    assert message in train(f"--data {name} --text-key text", status=1, PATH=path).stderr
+
+
+def test_a_table_has_the_same_limit_for_a_record():
+    write_corpus("a.parquet", ["a" * 101_000_000])
+    assert "over 100 MB" in train("--data a.parquet", status=1).stderr
 
 
 @pytest.mark.parametrize(
