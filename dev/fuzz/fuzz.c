@@ -65,7 +65,6 @@ static void plan_and_save(Run *run) {
 
     Bytes printed;
     FILE *f = print_into(&printed);
-    run->data.tokenizer = run->model.tokenizer;
     write_trainer_state(f, trainer_state(run));
     Json *state = read_back(f, &printed);
     may_refuse = false;

@@ -188,7 +188,7 @@ static void print_next_steps(const Run *run) {
     Text program = shell_word(run->program);
     puts("\nTo try next:");
     if (!names_data(o)) printf("  %s --data FILE    # train on your own text\n", program.s);
-    if (run->data.tokenizer.bpe)
+    if (run->model.tokenizer.bpe)
         printf("  %s --init %s --steps 0 --prompt \"%s\"%s%s    # sample\n", launch_command(run).s,
                shell_word(o->out).s,
                o->chat         ? "Hello!"

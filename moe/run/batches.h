@@ -13,7 +13,7 @@
 // --doc-mask also after each end-of-text. Every token still has a target.
 static void place_text(Run *run, size_t row, size_t B, size_t T) {
     if (!is_masked(&run->options)) return;
-    const size_t end = run->options.doc_mask ? document_end(&run->data.tokenizer) : SIZE_MAX;
+    const size_t end = run->options.doc_mask ? document_end(&run->model.tokenizer) : SIZE_MAX;
     for (size_t n = row * T; n < (row + B) * T; n++) {
         const bool starts_document = n % T == 0 || (size_t)run->inputs[n - 1] == end;
         run->positions[n] = starts_document ? 0 : run->positions[n - 1] + 1;

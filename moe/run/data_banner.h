@@ -110,7 +110,7 @@ static void print_data_warnings(const Run *run) {
 }
 
 static void print_tokenizer(const Run *run) {
-    const Tokenizer *t = &run->data.tokenizer;
+    const Tokenizer *t = &run->model.tokenizer;
     if (t->bpe && !is_byte_tokenizer(t)) say(stdout, "tokenizer   %s: %zu ids", t->path.s, t->size);
     if (!has_tokenizer(t)) puts("note        there is no tokenizer, so none is saved and nothing is sampled");
     else if (!t->bpe)

@@ -71,7 +71,7 @@ static void print_examples(const Run *run) {
         if (!shown && set->examples.packing.sequences) shown = &set->examples;
         longest = max_size(longest, set->examples.counts.longest);
     }
-    if (shown) print_first_example(shown, &run->data.tokenizer);
+    if (shown) print_first_example(shown, &run->model.tokenizer);
     if (longest > T)
         printf("warning     some examples are longer than a sequence, and lose their ends; --seq-len %zu holds them "
                "all\n",

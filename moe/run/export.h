@@ -84,7 +84,7 @@ static void export_model(Run *run) {
     if (world.rank > 0) return;
 
     write_config_files(folder.s, trainer_state(run), "bfloat16");
-    tokenizer_save(&run->data.tokenizer, folder.s, 0);
+    tokenizer_save(&run->model.tokenizer, folder.s, 0);
     sync_folder(folder.s);
     if (is_taken(target.s)) set_aside(target.s, "old");
     check_write(rename(folder.s, target.s) == 0, target.s);

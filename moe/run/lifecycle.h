@@ -57,9 +57,7 @@ static void read_data(Run *run) {
     if (data->changed) run->progress.health = health_on_new_data(run->progress.health);
 
     const FewIds turn_ends = turn_ends_of(data);
-    if (!turn_ends.count) return;
-    adopt_chat_format(&data->tokenizer, turn_ends);
-    if (!data->made_tokenizer) run->model.tokenizer = data->tokenizer; // it owns the files that have been replaced
+    if (turn_ends.count) adopt_chat_format(&run->model.tokenizer, turn_ends);
 }
 
 static bool has_nothing_to_do(const Run *run) {
@@ -72,7 +70,7 @@ static void prepare_evaluations(Run *run) {
     check_can_trace(run);
     if (run->saved.has_checkpoint) run->churn = churn_in_checkpoint(run->saved.checkpoint.s);
     if (!o->eval_choices || !o->eval_every) return;
-    run->questions = read_questions(o->eval_choices, &run->data.tokenizer, o->seq_len, o->model.vocab);
+    run->questions = read_questions(o->eval_choices, &run->model.tokenizer, o->seq_len, o->model.vocab);
     const Ids tokens = run->questions.tokens;
     if (!same_as_rank_0(checksum(tokens.at, tokens.count * sizeof *tokens.at, 0)))
         die("--eval-choices is not the same here as on rank 0; give every rank the same file");

@@ -51,7 +51,7 @@ static void encode_question(Prompt *prompt, const Options *o, const Tokenizer *t
 // All ranks call this together. The caller frees the ids, of which there is at least one.
 static Prompt make_prompt(const Run *run) {
     const Options *o = &run->options;
-    const Tokenizer *t = &run->data.tokenizer;
+    const Tokenizer *t = &run->model.tokenizer;
     const char *given = o->prompt_file ? run->prompt_in_file : o->prompt;
     Prompt prompt = {.text = given ? given : o->chat ? "Hello!" : "", .stops = t->eos};
     merge_ids(&prompt.stops, one_id(t->bpe->end_of_text));

@@ -49,7 +49,7 @@ static bool is_saved(const Run *run) {
 static TrainerState trainer_state(const Run *run) {
     return (TrainerState){.options = &run->options,
                           .plan = &run->setup.plan,
-                          .tokenizer = &run->data.tokenizer,
+                          .tokenizer = &run->model.tokenizer,
                           .progress = run->progress,
                           .data = data_state(&run->data),
                           .base = &run->model.base,

@@ -66,7 +66,7 @@ static size_t fill_context(int *context, Ids ids, size_t T) {
 
 static void sample(Run *run) {
     const Options *o = &run->options;
-    const Tokenizer *t = &run->data.tokenizer;
+    const Tokenizer *t = &run->model.tokenizer;
     if (!o->sample_tokens || !t->bpe || stop_requested()) return;
     int *context = allocate(o->seq_len, sizeof *context);
     float *logits = allocate(o->model.vocab, sizeof *logits);

@@ -46,8 +46,7 @@ typedef struct {
     Validation validation;
     bool changed;        // --new-data has brought other sources or shares than the checkpoint had
     bool read_anew;      // an earlier release, which saved this run, made other tokens of the same files
-    Tokenizer tokenizer; // the model's, which still owns it, unless the next field is true
-    bool made_tokenizer; // the model had none, so text is read as bytes
+    bool made_tokenizer; // the model had none, and has been given one that reads text as bytes
     Bytes kept_source;   // for a resumed run on our own source, that text as it was when the run began
 } Data;
 

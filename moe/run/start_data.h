@@ -268,21 +268,25 @@ static Data find_data_files(const Options *o, const ChosenModel *model, const Sa
     return data;
 }
 
-// Turns the files into tokens, and splits those.
-static void open_data(Data *data, const Options *o, const ChosenModel *model, const SavedRun *saved, Output *output,
+// Turns the files into tokens, and splits those. A model that has no tokenizer may get that of bytes.
+static void open_data(Data *data, const Options *o, ChosenModel *model, const SavedRun *saved, Output *output,
                       const RankInfo *rank_0) {
+    Tokenizer *t = &model->tokenizer;
     data->made_tokenizer = needs_byte_tokenizer(o, model, data);
-    data->tokenizer = data->made_tokenizer ? byte_tokenizer() : model->tokenizer;
-    FOR_SOURCES_AND_VAL_DATA(s, data) check_tokenizers_beside(&s->corpus.files, &data->tokenizer);
-    if (o->doc_mask && trains_on_text(data) && document_end(&data->tokenizer) == SIZE_MAX)
+    if (data->made_tokenizer) {
+        tokenizer_free(t);
+        *t = byte_tokenizer();
+    }
+    FOR_SOURCES_AND_VAL_DATA(s, data) check_tokenizers_beside(&s->corpus.files, t);
+    if (o->doc_mask && trains_on_text(data) && document_end(t) == SIZE_MAX)
         die("--doc-mask must know which token ends a document; give the data's --tokenizer, or use --doc-mask=false");
 
     // The smaller one comes first, so that a fault in it shows soon.
     Output *cache = writes_output(o) && !o->dry_run ? output : NULL;
-    open_source(val_data_source(data), &data->tokenizer, cache, rank_0);
+    open_source(val_data_source(data), t, cache, rank_0);
     check_not_empty(val_data_source(data), "");
     FOR_SOURCES(s, data) {
-        open_source(s, &data->tokenizer, cache, rank_0);
+        open_source(s, t, cache, rank_0);
         check_not_empty(s, o->val_data ? " but for the files of --val-data" : "");
         identify_source(s, o);
     }
@@ -319,6 +323,5 @@ static void close_data(Data *data) {
     free(data->validation.sets);
     FOR_SOURCES_AND_VAL_DATA(s, data) close_source(s);
     free(data->sources);
-    if (data->made_tokenizer) tokenizer_free(&data->tokenizer);
     free(data->kept_source.at);
 }

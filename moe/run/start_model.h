@@ -15,7 +15,7 @@
 
 typedef struct {
     Config config;
-    Tokenizer tokenizer;        // empty if nothing has named one
+    Tokenizer tokenizer;        // empty if nothing has named one; the data may add bytes or a chat template
     Text tokenizer_beside_data; // the folder that it was found in, if it came with the token files; or ""
     Text origin;                // the folder that the weights come from, or "" for fresh weights
     Config stored;              // the model that is there

@@ -130,7 +130,7 @@ static const float *write_trace_line(FILE *f, TracedTokens t, const float *loss,
         fprintf(f, ", %s", t.batch.targets[n] == NO_TARGET ? "null" : logged_real(-*loss++).s);
     for (size_t i = 0; i <= t.count; i++) fprintf(f, "%s%d", i ? ", " : "], \"tokens\": [", traced_token(t, i));
     fputc(']', f);
-    if (run->data.tokenizer.bpe) write_text(f, t, &run->data.tokenizer);
+    if (run->model.tokenizer.bpe) write_text(f, t, &run->model.tokenizer);
     write_routing(f, t, false, &run->options.model);
     write_routing(f, t, true, &run->options.model);
     if (is_mixed_in(source)) {

@@ -67,7 +67,7 @@ static void warn_of_unused_flags(const Run *run) {
     const bool on_gpu = o->device == DEVICE_CUDA;
     const bool has_weights = *run->model.origin.s;
     const bool has_data = run->data.validation.tokens > 0;
-    const bool samples = o->sample_tokens && run->data.tokenizer.bpe;
+    const bool samples = o->sample_tokens && run->model.tokenizer.bpe;
     const bool reads_text = (trains && trains_on_text(&run->data)) || validates_on_text(&run->data);
     const bool draws_weights = !has_weights || is_upcycled(&run->model);
     const bool uses_seed = draws_weights || (trains && !o->no_shuffle) || (samples && o->temperature > 0);

@@ -208,9 +208,7 @@ static inline void save_model(const Run *run, const char *folder) {
     JsonWriter checksums = {print_into(&printed), 0};
     make_folders(text("%s/trainer", folder).s);
     write_state(run->device, WEIGHTS, folder, state_files[WEIGHTS], &checksums);
-    TrainerState state = trainer_state(run);
-    state.tokenizer = &run->model.tokenizer;
-    write_descriptions(&checksums, folder, state);
+    write_descriptions(&checksums, folder, trainer_state(run));
     fclose(checksums.f);
     free(printed.at);
 }
