@@ -67,7 +67,7 @@ static void advise_on_precision(const Run *run) {
 static void print_cpu(const Run *run) {
     printf("device      cpu: %s, %s%s, %zu thread%s%s, peak %.0f GFLOP/s\n", cpu_name().s, SIMD_NAME,
            run->setup.plan.bf16_products ? ", bf16" : "", thread_count(), thread_count() == 1 ? "" : "s",
-           world.ranks > 1 ? " a rank" : "", run->output.log.peak / 1e9);
+           world.ranks > 1 ? " a rank" : "", total_peak(&run->options) / 1e9);
     advise_on_precision(run);
     if (*run->setup.why_not_gpu.s) printf("note        not on a GPU because %s\n", run->setup.why_not_gpu.s);
     if (*THREADS_NOTE) printf("note        %s\n", THREADS_NOTE);
@@ -97,7 +97,7 @@ static void print_gpu(const Run *run) {
     printf("device      cuda: %s, sm_%zu, bf16", card->name, card->arch);
     if (plan->config.experts) printf(", experts by %s", gemm_name(plan->kernels.gemm));
     printf(", attention by %s", attention_name(plan->kernels.attention));
-    if (isnan(run->output.log.peak)) puts("; for MFU, give --peak-tflops");
+    if (isnan(run->options.peak_tflops)) puts("; for MFU, give --peak-tflops");
     else printf(", peak %.0f TFLOP/s%s\n", run->options.peak_tflops, world.ranks > 1 ? " a rank" : "");
     if (plan->config.experts && plan->kernels.gemm != GEMM_CUBLAS) print_tilings(&plan->kernels);
     if (world.ranks > 1) print_comm_sms(&run->setup);

@@ -54,7 +54,7 @@ static Text find_branch_point(const char *path, size_t step, FILE *notes) {
 // Gives a saved flag the value that the branch has from its start.
 static void set_branch_path(Options *o, const char **field, const char *path) {
     *field = path;
-    o->source[row_of_field(o, (const void *)field)] = path ? FROM_EARLIER_COMMAND : FROM_SAVED_DEFAULT;
+    o->source[row_of_field(o, (const void *)field)] = path ? FROM_EARLIER_COMMAND : FROM_DEFAULT;
 }
 
 // Returns what a branch goes on from, until it has a checkpoint of its own. `earlier` has the flags of an earlier start

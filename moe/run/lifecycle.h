@@ -77,12 +77,11 @@ static void prepare_evaluations(Run *run) {
 }
 
 // Returns the flags with what the device and the data have settled. These are the ones that the run saves.
-static Options final_options(const Run *run, double peak) {
+static Options final_options(const Run *run) {
     const DeviceSetup *setup = &run->setup;
     Options o = with_kernels(run->options, &setup->plan, setup->device == DEVICE_CUDA ? &setup->card : NULL);
     o.device = setup->device;
     o.micro_batch = setup->plan.micro_batch;
-    o.peak_tflops = peak;
     count_default(&o.eval_every, default_eval_every(&o, &run->data));
     if (writes_output(&o)) o.out = run->output.path.s;
     return o;
@@ -196,10 +195,9 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     // 5. The data
     if (!data_comes_first) read_data(run);
     prepare_evaluations(run);
-    const double peak = peak_tflops(o, &run->ranks, &run->setup);
-    const double total_peak = peak * 1e12 * (double)world.ranks;
+    run->options.peak_tflops = peak_tflops(o, &run->ranks, &run->setup);
     if (world.rank == 0 && writes_output(o) && !o->no_save)
-        check_disk(o, &run->setup.plan, o->out ? o->out : "runs", saves_to_come(o, run->progress.step, total_peak));
+        check_disk(o, &run->setup.plan, o->out ? o->out : "runs", saves_to_come(o, run->progress.step, total_peak(o)));
 
     // 6. The model on its device
     if (run->setup.device == DEVICE_CUDA) run->setup = start_gpu(run->setup, o, &run->ranks, cpu);
@@ -210,10 +208,8 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
 
     // 7. The folder, and the banner
     if (writes_output(o)) name_output(&run->output);
-    run->options = final_options(run, peak);
+    run->options = final_options(run);
     if (writes_output(o)) open_output(run);
-    run->output.log.plan = &run->setup.plan;
-    run->output.log.peak = total_peak;
     print_banner(run);
     warn_if_diverged(run);
     barrier(); // so that rank 0's work on the folder does not count in the first step's time

@@ -19,9 +19,7 @@ static double mean_loss(const StepReport *r) { return r->totals.loss / (double)m
 typedef struct {
     FILE *file; // NULL if the run writes nothing, and on every rank but 0
     Text path;
-    Text problem; // why a write failed, or "". That ends the log at once, and the run as soon as it has saved.
-    const Plan *plan;
-    double peak;         // FLOP/s of all ranks together, or NaN if that is unknown
+    Text problem;        // why a write failed, or "". That ends the log at once, and the run as soon as it has saved.
     double began;        // when the run would have begun, had it never stopped
     double step_seconds; // a moving average, for the time left
     bool has_printed;    // a step's line; the first and the last are printed whatever --log-every is
@@ -97,12 +95,13 @@ static Text human_time(double seconds) {
 static void log_step(Log *log, const Progress *progress, const StepReport *r, const Options *o) {
     const size_t steps = o->steps;
     if (!is_logging(log)) return;
-    const Config *c = &log->plan->config;
+    const Config *c = &o->model;
     const double tokens = (double)r->tokens;
     const double loss = mean_loss(r);
     const double load = max_load(r->totals.load, c, r->tokens);
     const double speed = tokens / r->seconds;
     const double flops = r->flops / r->seconds;
+    const double peak = total_peak(o);
     record_begin(log, progress);
     fprintf(log->file, ", \"target_tokens\": %zu", r->targets);
     record_real(log, "loss", loss);
@@ -114,7 +113,7 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, co
     record_real(log, "ms", 1e3 * r->seconds);
     record_real(log, "tokens_per_s", speed);
     record_real(log, "tflops", flops / 1e12);
-    record_real(log, "mfu", flops / log->peak);
+    record_real(log, "mfu", flops / peak);
     record_real(log, "max_load", load);
     record_real(log, "comm_ms", 1e3 * r->waited);
     record_end(log);
@@ -125,7 +124,7 @@ static void log_step(Log *log, const Progress *progress, const StepReport *r, co
     log->has_printed = true;
     printf("step %*zu/%zu | loss %.4f | norm %5.2f | lr %.2e | load %.2f | %.1f ms | %s tok/s | MFU %s%s | %s left\n",
            (int)strlen(text("%zu", steps).s), progress->step, steps, loss, r->grad_norm, r->lr, load, 1e3 * r->seconds,
-           human_count(speed).s, isnan(log->peak) ? "unknown" : text("%.1f%%", 100 * flops / log->peak).s,
-           log->plan->layout.ranks > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
+           human_count(speed).s, isnan(peak) ? "unknown" : text("%.1f%%", 100 * flops / peak).s,
+           o->gpus > 1 ? text(" | comm %.1f ms", 1e3 * r->waited).s : "",
            human_time(log->step_seconds * (double)(steps - progress->step)).s);
 }

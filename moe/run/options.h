@@ -15,8 +15,7 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
 
 // Where a flag's value came from.
 typedef enum {
-    FROM_DEFAULT,         // its row, or the rule behind "auto"
-    FROM_SAVED_DEFAULT,   // the run that is being resumed had it as a default
+    FROM_DEFAULT,         // its row, or the rule behind "auto", in this run or the one that is being resumed
     FROM_EARLIER_COMMAND, // the user typed it on an earlier command line of that run
     FROM_THIS_COMMAND,
 } Source;
@@ -193,11 +192,14 @@ static size_t row_of_field(const Options *o, const void *field) {
 }
 
 // Whether the user chose a value, on this command line or an earlier one. Ask as in was_typed(o, &o->lr).
-static bool row_was_typed(const Options *o, const Flag *flag) {
-    return o->source[row_of(flag)] >= FROM_EARLIER_COMMAND;
-}
+static bool row_was_typed(const Options *o, const Flag *flag) { return o->source[row_of(flag)] != FROM_DEFAULT; }
 static bool was_typed(const Options *o, const void *field) {
     return row_was_typed(o, &option_table[row_of_field(o, field)]);
+}
+
+// Whether the user chose it on this command line.
+static bool was_typed_now(const Options *o, const void *field) {
+    return o->source[row_of_field(o, field)] == FROM_THIS_COMMAND;
 }
 
 static bool set_the_same(const Flag *a, const Flag *b) {
@@ -221,6 +223,9 @@ static WeightedPaths training_paths(const Options *o) {
     if (o->mix.count) return o->mix;
     return (WeightedPaths){.at = {{.name = o->data, .path = o->data, .weight = 1}}, .count = 1};
 }
+
+// Returns the FLOP/s of all ranks together, or NaN if that is unknown.
+static double total_peak(const Options *o) { return o->peak_tflops * 1e12 * (double)o->gpus; }
 
 // A run that takes no step writes nothing, unless it is given a folder.
 static bool writes_output(const Options *o) { return o->steps || o->out; }

@@ -154,8 +154,7 @@ static void check_config_repeats(const Options *o, const Config *saved, const ch
 static Tokenizer tokenizer_of_weights(const Options *o, const char *folder, bool resumed, FILE *notes) {
     Tokenizer own = tokenizer_in(folder);
     // A resumed run has its tokenizer in the checkpoint, so the path that it first came from need not exist any more.
-    const bool reads_flag = !resumed || o->source[row_of_field(o, &o->tokenizer)] == FROM_THIS_COMMAND;
-    if (!o->tokenizer || !reads_flag) return own;
+    if (!o->tokenizer || (resumed && !was_typed_now(o, &o->tokenizer))) return own;
 
     Tokenizer other = tokenizer_at(o->tokenizer);
     if (own.size) {
@@ -298,7 +297,7 @@ static ChosenModel resumed_model(const Options *o, const SavedRun *saved, FILE *
     if (!saved->options.lora) return model;
 
     model.adapter = saved->checkpoint;
-    model.origin = o->source[row_of_field(o, &o->init)] == FROM_THIS_COMMAND ? init_folder(o, notes) : model.adapter;
+    model.origin = was_typed_now(o, &o->init) ? init_folder(o, notes) : model.adapter;
     if (is_adapter(model.origin.s)) model.origin = base_folder(model.origin.s);
     const Text base_config = text("%s/config.json", model.origin.s);
     Json *json = json_read(base_config.s);

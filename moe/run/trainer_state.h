@@ -145,7 +145,6 @@ static Options read_settings(const Json *settings) {
         else if (value && value->string) flag_set(&o, flag, value->string);
         else flag_set_default(&o, flag);
 
-        o.source[row_of(flag)] = FROM_SAVED_DEFAULT;
         for (const Json *given = json_first(json_get(settings, "given")); given; given = given->next)
             if (equal(json_text(given), key.s)) o.source[row_of(flag)] = FROM_EARLIER_COMMAND;
     }
