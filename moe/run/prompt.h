@@ -39,11 +39,7 @@ static void encode_question(Prompt *prompt, const Options *o, const Tokenizer *t
         json_free(asked);
         free(answer.at);
     }
-    size_t count = prompt->ids.count;
-    broadcast(&count, sizeof count);
-    RESERVE(prompt->ids, count + 1);
-    prompt->ids.count = count;
-    broadcast(prompt->ids.at, count * sizeof *prompt->ids.at);
+    prompt->ids.at = broadcast_array(prompt->ids.at, &prompt->ids.count, sizeof *prompt->ids.at);
     broadcast(&turn_ends, sizeof turn_ends);
     merge_ids(&prompt->stops, turn_ends);
 }

@@ -42,36 +42,22 @@ static int pick_token(const float *logits, size_t V, double temperature, double 
     return (int)best;
 }
 
-// Appends to the context, which keeps the last T tokens.
-static void push_token(int *context, size_t *count, size_t T, int token) {
-    if (*count == T) memmove(context, context + 1, (T - 1) * sizeof *context);
-    else ++*count;
-    context[*count - 1] = token;
-}
-
 static void print_span(Pending *pending, Span text) {
     for (size_t i = 0; i < text.size; i++) print_byte(stdout, pending, (unsigned char)text.at[i]);
-}
-
-// Returns how many tokens the context starts with.
-static size_t fill_context(int *context, Ids ids, size_t T) {
-    size_t count = 0;
-    for (size_t i = max_size(ids.count, T) - T; i < ids.count; i++) context[count++] = (int)ids.at[i];
-    if (ids.count > count)
-        printf(
-            "warning     the prompt has %zu tokens, and the model sees only the last %zu; for all, use --seq-len %zu\n",
-            ids.count, count, ids.count);
-    return count;
 }
 
 static void sample(Run *run) {
     const Options *o = &run->options;
     const Tokenizer *t = &run->model.tokenizer;
     if (!o->sample_tokens || !t->bpe || stop_requested()) return;
-    int *context = allocate(o->seq_len, sizeof *context);
+    const size_t T = o->seq_len;
+    Prompt prompt = make_prompt(run);
+    Ids *ids = &prompt.ids; // the sample is appended to them, and the last T are the context
+    if (ids->count > T)
+        printf(
+            "warning     the prompt has %zu tokens, and the model sees only the last %zu; for all, use --seq-len %zu\n",
+            ids->count, T, ids->count);
     float *logits = allocate(o->model.vocab, sizeof *logits);
-    const Prompt prompt = make_prompt(run);
-    size_t count = fill_context(context, prompt.ids, o->seq_len);
     const size_t V = min_size(t->size, o->model.vocab); // ids past the tokenizer's are padding, and spell nothing
     Pending pending = {0};
     if (o->steps || run->data.validation.tokens) putchar('\n');
@@ -80,26 +66,27 @@ static void sample(Run *run) {
     if (o->chat) print_byte(stdout, &pending, '\n');
 
     const Device d = run->device;
-    d.backend->allocate_cache(d.model, min_size(count + o->sample_tokens, o->seq_len));
+    d.backend->allocate_cache(d.model, min_size(ids->count + o->sample_tokens, T));
     size_t cached = 0; // how many of the context's tokens are in the cache
     for (size_t i = 0; i < o->sample_tokens && !stop_requested(); i++) {
         if (on_any_rank(fflush(stdout) != 0)) break; // nobody is reading
+        const size_t count = min_size(ids->count, T);
+        const int *context = (const int *)ids->at + ids->count - count;
         // Rank 0 has the one sequence. The others have none, but still serve it with their experts.
         const Batch batch = {
             .inputs = context + cached, .B = world.rank == 0 ? 1 : 0, .T = count - cached, .past = cached};
         d.backend->next_token_logits(d.model, batch, logits);
         // A full context loses its first token at each step, which changes all the keys after it.
-        cached = count < o->seq_len ? count : 0;
+        cached = count < T ? count : 0;
         keep_top_p(logits, V, o->temperature, o->top_p);
         int token = pick_token(logits, V, o->temperature, random_uniform(random_key(o->seed, "sample"), i));
         broadcast(&token, sizeof token);
         if (ends_sample(&prompt, (size_t)token)) break;
-        push_token(context, &count, o->seq_len, token);
+        PUSH(*ids, (uint32_t)token);
         print_span(&pending, token_bytes(t->bpe, (size_t)token));
     }
     print_byte(stdout, &pending, -1);
     putchar('\n');
-    free(prompt.ids.at);
-    free(context);
+    free(ids->at);
     free(logits);
 }
