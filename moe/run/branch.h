@@ -15,10 +15,8 @@ static Text branched_from(const char *out) {
 // A job may repeat --resume-from at every start. But the flag must not lead into a run that began otherwise.
 static void check_holds_this_branch(const Options *o) {
     const Text origin = branched_from(o->out);
-    if (equal(origin.s, saved_path(o->resume_from).s) || same_place(origin.s, o->resume_from)) return;
-    const Steps steps = list_checkpoints(o->out, "");
-    free(steps.at);
-    if (!steps.count && !exists(text("%s/settings.json", o->out).s)) return; // it was killed as it began
+    if (is_saved_as(o->resume_from, origin.s)) return;
+    if (!count_checkpoints(o->out) && !exists(text("%s/settings.json", o->out).s)) return; // it was killed as it began
     die("--out %s holds a run that %s%s; for a branch of %s choose another --out, or to go on with that run drop "
         "--resume-from and use --resume",
         o->out, *origin.s ? "is a branch of " : "is no branch", origin.s, o->resume_from);

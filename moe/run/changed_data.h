@@ -9,15 +9,15 @@
 // A run lists its data files in its folder, a line for each: a checksum, a space and the path. Only messages depend on
 // the list. Files are compared by their checksums, so it does not matter if they have moved.
 
+#define FILE_LIST "files.txt"
 enum { CHECKSUM_DIGITS = 16 };
 
-static Text file_list_path(const char *out) { return text("%s/tokens/files.txt", out); }
 static Text file_checksum(const DataFile *f) { return checksum_text(random_bits(f->sample_digest, f->size)); }
 
 static void write_file_list(const char *out, const Data *data) {
     const DataFiles *first = &data->sources->corpus.files;
     if (data->count == 1 && (!first->count || first->at->named || first->at->memory)) { // only one file could change
-        unlink(file_list_path(out).s);
+        unlink(in_tokens_folder(out, FILE_LIST).s);
         return;
     }
     Bytes list;
@@ -25,15 +25,13 @@ static void write_file_list(const char *out, const Data *data) {
     FOR_SOURCES(s, data)
         FOR_FILES(f, &s->corpus.files) say(printed, "%s %s", file_checksum(f).s, f->path);
     fclose(printed);
-    make_folders(folder_of(file_list_path(out).s).s);
-    write_file(file_list_path(out).s, list);
-    sync_folder(folder_of(file_list_path(out).s).s);
+    keep_in_tokens_folder(out, FILE_LIST, list);
     free(list.at);
 }
 
 // Returns a phrase that names one file by which the sources differ from the list, or "".
 static Text file_list_difference(const char *out, const Data *data) {
-    FILE *list = fopen(file_list_path(out).s, "r");
+    FILE *list = fopen(in_tokens_folder(out, FILE_LIST).s, "r");
     if (!list) return (Text){""};
     Words unlisted = {0}; // for each checksum, how many files have it beyond those that the list has
     FOR_SOURCES(s, data)

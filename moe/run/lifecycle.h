@@ -42,7 +42,7 @@ static void find_files(Run *run) {
     if (o->prompt_file && o->sample_tokens) run->prompt_in_file = read_prompt_file(o->prompt_file);
     run->data = find_data_files(o, &run->model, &run->saved);
     o->examples = has_any_examples(&run->data);
-    if (!same_as_rank_0(o->examples)) die("--data is not the same here as on rank 0; give every rank the same files");
+    check_same_files(o->examples, "--data");
 }
 
 // The defaults so far were those for text of an unknown size. This reads the data, and applies them again.
@@ -166,7 +166,7 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     FILE *notes = print_into(&run->notes);
     if (run->typed.out) run->output.path = text("%s", run->typed.out);
     run->saved = find_saved_run(&run->typed, &run->output, notes);
-    if (run->saved.is_branch_point) run->output.trunk = folder_of(run->saved.checkpoint.s);
+    if (run->saved.is_branch_point) run->output.trunk = saved_run_folder(&run->saved);
     decide_model_and_flags(run, notes);
     fclose(notes);
     const Options *o = &run->options;

@@ -21,9 +21,7 @@ typedef struct {
 } Output;
 
 static bool holds_run(const char *out) {
-    Steps steps = list_checkpoints(out, "");
-    free(steps.at);
-    return steps.count || exists(text("%s/log.jsonl", out).s) || exists(text("%s/settings.json", out).s);
+    return count_checkpoints(out) || exists(text("%s/log.jsonl", out).s) || exists(text("%s/settings.json", out).s);
 }
 
 static Text new_run_folder(void) {
@@ -47,6 +45,18 @@ static void check_can_write_in(const char *flag, const char *path, const char *t
     while (!exists(above.s)) above = folder_of(above.s);
     if (!is_folder(above.s) || access(above.s, W_OK))
         die("%s %s: cannot write in %s; choose another %s", flag, path, above.s, flag);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// OUT/tokens/ has what a run keeps of its data
+
+static Text tokens_folder(const char *out) { return text("%s/tokens", out); }
+static Text in_tokens_folder(const char *out, const char *name) { return text("%s/%s", tokens_folder(out).s, name); }
+
+static void keep_in_tokens_folder(const char *out, const char *name, Bytes content) {
+    make_folders(tokens_folder(out).s);
+    write_file(in_tokens_folder(out, name).s, content);
+    sync_folder(tokens_folder(out).s);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -120,7 +120,7 @@ static void print_changes(const Options *o, const Options *saved) {
         if (resume_rule(flag) == NOT_INHERITED || resume_rule(flag) == FROM_CHECKPOINT) continue;
         const Text was = flag_get(saved, flag);
         const Text is = flag_get(o, flag);
-        const bool same_path = flag->type == PATH && (equal(was.s, saved_path(is.s).s) || same_place(was.s, is.s));
+        const bool same_path = flag->type == PATH && is_saved_as(is.s, was.s);
         if (!equal(was.s, is.s) && !same_path) say(stdout, "changed     --%s from %s to %s", flag->name, was.s, is.s);
     }
 }

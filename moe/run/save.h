@@ -24,6 +24,12 @@ static size_t checkpoint_size(const Plan *plan) {
     return state_file_size(plan, WEIGHTS) + (plan->train ? moments : 0);
 }
 
+static size_t count_checkpoints(const char *out) {
+    const Steps steps = list_checkpoints(out, "");
+    free(steps.at);
+    return steps.count;
+}
+
 static const char *adapter_file(State s) { return s == WEIGHTS ? ADAPTER_FILE : state_files[s]; }
 
 // Closes a stream from print_into, and saves what was printed to it.

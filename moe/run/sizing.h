@@ -149,8 +149,6 @@ static Text disk_problem(size_t saves, size_t keep, size_t present, size_t size,
 }
 
 static void check_disk(const Options *o, const Plan *plan, const char *out, size_t saves) {
-    Steps present = list_checkpoints(out, "");
-    free(present.at);
-    const Text problem = disk_problem(saves, o->keep, present.count, checkpoint_size(plan), free_space(out));
+    const Text problem = disk_problem(saves, o->keep, count_checkpoints(out), checkpoint_size(plan), free_space(out));
     if (*problem.s) die("the disk of %s %s", out, problem.s);
 }

@@ -6,6 +6,7 @@
 #include "moe/run/examples.h"
 #include "moe/run/sources.h"
 #include "moe/run/start_model.h"
+#include "moe/run/start_ranks.h"
 #include "moe/run/token_cache.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -17,18 +18,16 @@ static const unsigned char own_source[] = {
 };
 
 // The source changes with every edit and release, so a run on it keeps a copy to resume with.
-static Text kept_source_path(const char *out) { return text("%s/tokens/own-source.txt", out); }
+#define KEPT_SOURCE "own-source.txt"
 
 static Bytes own_source_text(const Data *data) {
     return data->kept_source.at ? data->kept_source : (Bytes){.at = (char *)own_source, .size = sizeof own_source};
 }
 
 static void keep_own_source(const Options *o, const Data *data) {
-    const Text path = kept_source_path(o->out);
-    if (names_data(o) || !o->steps || o->no_save || (data->kept_source.at && exists(path.s))) return;
-    make_folders(folder_of(path.s).s);
-    write_file(path.s, own_source_text(data));
-    sync_folder(folder_of(path.s).s);
+    const bool is_kept = data->kept_source.at && exists(in_tokens_folder(o->out, KEPT_SOURCE).s);
+    if (names_data(o) || !o->steps || o->no_save || is_kept) return;
+    keep_in_tokens_folder(o->out, KEPT_SOURCE, own_source_text(data));
 }
 
 static DataFiles own_source_files(const Options *o, Bytes source) {
@@ -55,8 +54,7 @@ static DataFiles files_of_flag(const Options *o, const Tokenizer *t, const char 
 static DataFiles training_files(const Options *o, const Tokenizer *t, const DataSource *s,
                                 const DataFiles *validation) {
     const char *path = s->given.path;
-    const bool same =
-        path && o->val_data && (same_place(path, o->val_data) || equal(saved_path(path).s, saved_path(o->val_data).s));
+    const bool same = path && o->val_data && is_saved_as(path, saved_path(o->val_data).s);
     return files_of_flag(o, t, s->flag, path, same ? NULL : validation);
 }
 
@@ -93,8 +91,7 @@ static bool needs_byte_tokenizer(const Options *o, const ChosenModel *model, con
     const DataSource *has_text = source_with(data, needs_tokenizer);
     const DataSource *has_tokens = source_with(data, has_ids);
     if (has_tokenizer(t) && has_text) check_can_encode(t);
-    if (!same_as_rank_0(encoding_digest(t)))
-        die("the tokenizer is not the same here as on rank 0; give every rank the same files");
+    check_same_files(encoding_digest(t), "the tokenizer");
     if (has_text && has_tokens && (!has_tokenizer(t) || is_byte_tokenizer(t)) && vocab != BYTE_VOCAB)
         die("%s mix token files with text, which is read as bytes; give only one kind, or the "
             "--tokenizer that made the tokens",
@@ -133,8 +130,7 @@ static void open_source(DataSource *s, const Tokenizer *t, Output *output, const
     Corpus *corpus = &s->corpus;
     *corpus = corpus_of(corpus->files);
     if (on_any_rank(corpus->files.texts && !map_as_bytes(corpus, t))) {
-        if (!same_as_rank_0(texts_digest(&corpus->files, false)))
-            die("%s is not the same here as on rank 0; give every rank the same files", source_flag(s).s);
+        check_same_files(texts_digest(&corpus->files, false), source_flag(s).s);
         if (output) s->cache = tokenize_through_cache(corpus, t, output, rank_0);
         else tokenize_without_cache(corpus, t);
     }
@@ -182,8 +178,7 @@ static void check_same_on_all_ranks(const Options *o, const Data *data) {
         if (!same_as_rank_0(s->start.digest))
             die("%s is not the same here as on rank 0; give every rank the same files, and all of them",
                 source_flag(s).s);
-    if (!same_as_rank_0(corpus_digest(&val_data_source(data)->corpus, o->model.vocab)))
-        die("--val-data is not the same here as on rank 0; give every rank the same files");
+    check_same_files(corpus_digest(&val_data_source(data)->corpus, o->model.vocab), "--val-data");
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -256,7 +251,7 @@ static Data find_data_files(const Options *o, const ChosenModel *model, const Sa
     validation->corpus.files = files_of_flag(o, &model->tokenizer, validation->flag, o->val_data, NULL);
 
     const bool on_own_source = !names_data(o) && o->steps;
-    const Text kept = kept_source_path(saved_run_folder(saved).s);
+    const Text kept = in_tokens_folder(saved_run_folder(saved).s, KEPT_SOURCE);
     if (on_own_source && saved->progress.step && exists_for_rank_0(kept.s)) data.kept_source = read_file(kept.s);
     FOR_SOURCES(s, &data) {
         s->flag = o->mix.count ? "--mix" : "--data";

@@ -125,6 +125,11 @@ static void finish_ranks(Ranks *ranks) {
 // ---------------------------------------------------------------------------------------------------------------------
 // All ranks must agree
 
+// `digest` stands for the content of some files, and `what` names them.
+static void check_same_files(uint64_t digest, const char *what) {
+    if (!same_as_rank_0(digest)) die("%s is not the same here as on rank 0; give every rank the same files", what);
+}
+
 // The data and the tokenizer may have another path on each machine, and start_data.h compares their content.
 static void check_same_flags(const Options *o) {
     FOR_OPTIONS(flag) {
@@ -148,8 +153,6 @@ static void check_same_flags(const Options *o) {
 // This covers what a config.json sets and no flag does.
 static void check_same_config(const Config *c) {
     const Bytes fingerprint = config_fingerprint(*c);
-    const uint64_t hash = hash_bytes(fingerprint.at, fingerprint.size);
+    check_same_files(hash_bytes(fingerprint.at, fingerprint.size), "the model's config.json");
     free(fingerprint.at);
-    if (!same_as_rank_0(hash))
-        die("the model's config.json is not the same here as on rank 0; give every rank the same files");
 }

@@ -37,27 +37,25 @@ static uint64_t texts_digest(const DataFiles *files, bool with_times) {
     return digest;
 }
 
-static Text tokens_folder(const Output *output) { return text("%s/tokens", output->path.s); }
-
 // Only rank 0 calls this and the next two.
 static void prepare_for_cache(const char *path, Output *output) {
     if (!unclaimed.files.count) {
         before_leaving = remove_unclaimed;
         atexit(remove_unclaimed);
-        names_add(&unclaimed.folders, tokens_folder(output).s);
+        names_add(&unclaimed.folders, tokens_folder(output->path.s).s);
         names_add(&unclaimed.folders, output->path.s);
         for (Text above = folder_of(output->path.s); !exists(above.s); above = folder_of(above.s))
             names_add(&unclaimed.folders, above.s);
     }
     make_folders(output->path.s);
     lock_output(output);
-    make_folders(tokens_folder(output).s);
+    make_folders(tokens_folder(output->path.s).s);
     names_add(&unclaimed.files, path);
 }
 
 // A cache is never changed in place, so a branch can share its trunk's. If no link can be made, it writes its own.
 static bool link_trunks_cache(const char *path, Output *output) {
-    const Text theirs = text("%s/tokens/%s", output->trunk.s, name_in_folder(path));
+    const Text theirs = in_tokens_folder(output->trunk.s, name_in_folder(path));
     if (!*output->trunk.s || !exists(theirs.s)) return false;
     prepare_for_cache(path, output);
     return link(theirs.s, path) == 0;
@@ -91,12 +89,12 @@ static Text tokenize_through_cache(Corpus *corpus, const Tokenizer *t, Output *o
     if (corpus->files.examples) key = random_bits(key, chat_digest(t, corpus->files.chat_date));
     broadcast(&key, sizeof key);
     const Text name = text("%s.cache", checksum_text(key).s);
-    const Text path = text("%s/%s", tokens_folder(output).s, name.s);
+    const Text path = in_tokens_folder(output->path.s, name.s);
     for (bool again = false;; again = true) {
         if (world.rank == 0 && (again || (!exists(path.s) && !link_trunks_cache(path.s, output))))
             write_token_cache(path.s, corpus, t, output, rank_0);
         barrier();
-        if (!appears(tokens_folder(output).s, path.s)) refuse_unshared_output(output);
+        if (!appears(tokens_folder(output->path.s).s, path.s)) refuse_unshared_output(output);
         File f = open_to_read(path.s);
         const bool whole = map_tokenized(corpus, &f, t);
         close(f.fd);
@@ -126,7 +124,7 @@ static void claim_token_caches(const Output *output, const Data *data) {
     names_free(unclaimed.files);
     names_free(unclaimed.folders);
     unclaimed.files = unclaimed.folders = (Names){0};
-    const Text folder = tokens_folder(output);
+    const Text folder = tokens_folder(output->path.s);
     const Names names = list_folder(folder.s);
     for (size_t i = 0; i < names.count; i++) {
         const char *name = names.at[i];

@@ -46,6 +46,11 @@ static Text saved_path(const char *path) {
     return text("%s%s", escaped.s, path);
 }
 
+// Whether a typed path stands for a saved one. Their spelling settles that for a glob, or for a path that is gone.
+static bool is_saved_as(const char *typed, const char *saved) {
+    return equal(saved_path(typed).s, saved) || same_place(typed, saved);
+}
+
 // JSON cannot hold a string that is not UTF-8. Its exact bytes then follow in hexadecimal, as in "data_hex".
 static void write_string_flag(JsonWriter *w, const char *key, const char *s) {
     json_put_string(w, key, s);
