@@ -20,7 +20,7 @@ static Text export_target(const Options *o) {
 // A run that was resumed may have exported before, and then sets that aside. A new run refuses to.
 static void check_can_export(const Options *o, const SavedRun *saved) {
     if (!o->export_to || world.rank > 0 || o->dry_run) return;
-    if (o->out && starts_with(text("%s/", absolute_path(o->out).s).s, text("%s/", absolute_path(o->export_to).s).s))
+    if (writes_output(o) && is_within(o->out ? o->out : "runs", o->export_to))
         die("--export %s would hold the run's own folder; choose another --export", o->export_to);
     const char *earlier = saved->settings ? saved->last_given.export_to : saved->options.export_to;
     if (is_taken(o->export_to) && !(earlier && same_place(earlier, o->export_to)))

@@ -39,6 +39,23 @@ static void name_output(Output *output) {
     broadcast(&output->path, sizeof output->path);
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// The paths of --export and --trace, which are checked before they exist
+
+// Returns a path that is absolute, ends in a slash, and has neither "/./" nor "//".
+static Text plain_path(const char *path) {
+    Text plain = text("%s/", absolute_path(path).s);
+    while (strstr(plain.s, "/./")) replace_in_place(plain.s, "/./", "/");
+    while (strstr(plain.s, "//")) replace_in_place(plain.s, "//", "/");
+    return plain;
+}
+
+// Whether a path is a folder or lies in it, going by their spelling.
+static bool is_within(const char *path, const char *folder) {
+    const Text inner = plain_path(path), outer = plain_path(folder);
+    return starts_with(inner.s, outer.s) && !starts_with(inner.s + strlen(outer.s), "../");
+}
+
 // Refuses at the start a flag whose file or folder could not be made at the end. `target` is where `path` leads.
 static void check_can_write_in(const char *flag, const char *path, const char *target) {
     Text above = folder_of(absolute_path(target).s);

@@ -22,23 +22,15 @@ static void check_trace_is_free(const char *path) {
         die("--trace %s is there already, and is no trace; choose another --trace", path);
 }
 
-// Returns what follows a folder in a path, going by their spelling, or "/" if the path is not in it.
-static Text path_within(const char *path, const char *folder) {
-    Text both[] = {text("%s/", absolute_path(path).s), text("%s/", absolute_path(folder).s)};
-    for (size_t i = 0; i < LENGTH(both); i++) {
-        replace_in_place(both[i].s, "/./", "/");
-        replace_in_place(both[i].s, "//", "/");
-    }
-    return text("%s", starts_with(both[0].s, both[1].s) ? both[0].s + strlen(both[1].s) : "/");
-}
-
 // The files that the run itself will write are not there yet.
 static bool is_in_the_runs_way(const Options *o) {
     static const char *const own[] = {"log.jsonl/", "settings.json/", "latest/", "tokens/", "step-"};
-    const Text in_out = o->out ? path_within(o->trace, o->out) : text("/");
+    if (o->export_to && is_within(o->trace, o->export_to)) return true;
+    if (!o->out) return false;
+    const Text trace = plain_path(o->trace), out = plain_path(o->out);
     for (size_t i = 0; i < LENGTH(own); i++)
-        if (starts_with(in_out.s, own[i])) return true;
-    return !*in_out.s || (o->export_to && *path_within(o->trace, o->export_to).s != '/');
+        if (starts_with(trace.s, text("%s%s", out.s, own[i]).s)) return true;
+    return equal(trace.s, out.s);
 }
 
 static void check_can_trace(const Run *run) {
