@@ -1,5 +1,5 @@
-// --resume-from starts a branch: a run that goes on from another run's checkpoint, in a folder of its own. The other
-// run's folder is only read. Once the branch has a checkpoint, it is resumed as any run is.
+// Variant: --resume-from starts a branch, a run that goes on from another run's checkpoint in a folder of its own. The
+// other run's folder is only read. Once the branch has a checkpoint, it is resumed as any run is.
 #pragma once
 #include "moe/run/saved_run.h"
 

@@ -1,4 +1,5 @@
-// The banner's lines on examples: how they were packed, which were cut or left out, and what counts in one of them.
+// Variant: the banner's lines on examples. They say how those were packed, which were cut or left out, and what counts
+// in one of them.
 #pragma once
 #include "moe/run/run.h"
 

@@ -1,4 +1,4 @@
-// From a stream of examples to batches, in which each example is whole and sees only itself.
+// Variant: training on examples. This turns a stream of them into batches, in which each is whole and sees only itself.
 // moe/data/example_encoding.h says how their tokens are stored, and moe/data/packing.h how they are packed.
 #pragma once
 #include "dataloader.h"
@@ -97,6 +97,17 @@ static PackedExamples pack_examples(Stream stream, size_t T, size_t vocab, bool 
     packed.packing = shuffle ? pack_shuffled(list, T) : pack_in_order(list, T);
     free(list.at);
     return packed;
+}
+
+static void check_can_learn(const PackedExamples *packed, const char *which, const char *other_remedy) {
+    const ExampleCounts *n = &packed->counts;
+    if (!n->all || packed->packing.sequences) return;
+    if (n->longest)
+        die("none of the %zu examples %s has a counted token within a sequence; use --seq-len %zu", n->all, which,
+            n->longest);
+    die("none of the %zu examples %s has a token that counts; give them an assistant's turn or labels other than "
+        "-100%s",
+        n->all, which, other_remedy);
 }
 
 // Returns the share of the sequences that is padding.

@@ -1,4 +1,4 @@
-// --export writes the final model for other tools: in bf16, with any adapters merged in, and with no trainer state.
+// Variant: --export writes the final model for other tools, in bf16, with any adapters merged and no trainer state.
 #pragma once
 #include "moe/run/run.h"
 

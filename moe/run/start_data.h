@@ -187,17 +187,6 @@ static void check_same_on_all_ranks(const Options *o, const Data *data) {
 // Returns words such as " in prose" for one source of a mixture, and otherwise "".
 static Text in_source(const DataSource *s) { return is_mixed_in(s) ? text(" in %.3000s", s->given.name) : (Text){""}; }
 
-static void check_can_learn(const PackedExamples *packed, const char *which, const char *other_remedy) {
-    const ExampleCounts *n = &packed->counts;
-    if (!n->all || packed->packing.sequences) return;
-    if (n->longest)
-        die("none of the %zu examples %s has a counted token within a sequence; use --seq-len %zu", n->all, which,
-            n->longest);
-    die("none of the %zu examples %s has a token that counts; give them an assistant's turn or labels other than "
-        "-100%s",
-        n->all, which, other_remedy);
-}
-
 static void check_enough_to_train(const Options *o, const DataSource *s) {
     check_can_learn(&s->examples, text("to train on%s", in_source(s).s).s, "");
     if (source_sequences(s)) return;

@@ -119,6 +119,20 @@ static ChosenModel fresh_model(const Options *o, FILE *notes) {
     return model;
 }
 
+// Under --lora, only the adapters start afresh.
+static void initialize_weights(Device d, uint64_t seed) {
+    float *values = allocate(SLICE_LIMIT, sizeof *values);
+    FOR_TENSORS(t, d.plan->tensors) {
+        if (t->role == BASE && d.plan->config.tuning.lora_rank) continue;
+        for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
+            const Slice slice = take_slice(&rest);
+            initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
+            d.backend->write(d.model, WEIGHTS, t, slice, values);
+        }
+    }
+    free(values);
+}
+
 // ---------------------------------------------------------------------------------------------------------------------
 // A model with saved weights. Flags may repeat what it has. Under --init, those that change no tensor may also differ.
 
@@ -268,12 +282,13 @@ static ChosenModel model_in_folder(const Options *o, Text folder, FILE *notes) {
     return model;
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: --lora and --freeze. moe/run/tuning.h has the rules.
+
 static bool is_adapter(const char *folder) { return has_adapter(folder) && !has_weights(folder); }
 
 // An adapter's own tokenizer comes before its base's, since it may have gained a chat template.
-static ChosenModel init_model(const Options *o, FILE *notes) {
-    const Text folder = init_folder(o, notes);
-    if (!is_adapter(folder.s)) return model_in_folder(o, folder, notes);
+static ChosenModel model_of_adapter(const Options *o, Text folder, FILE *notes) {
     ChosenModel model = model_in_folder(o, base_folder(folder.s), notes);
     model.adapter = folder;
     Tokenizer its_own = tokenizer_in(folder.s);
@@ -290,27 +305,18 @@ static ChosenModel init_model(const Options *o, FILE *notes) {
 }
 
 // An adapter's checkpoint has all but the base's weights. A typed --init may say where those have moved to.
-static ChosenModel resumed_model(const Options *o, const SavedRun *saved, FILE *notes) {
-    const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
-    const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
-    ChosenModel model = saved_model(o, saved->checkpoint.s, file, true, notes);
-    if (!saved->options.lora) return model;
-
-    model.adapter = saved->checkpoint;
-    model.origin = was_typed_now(o, &o->init) ? init_folder(o, notes) : model.adapter;
+static ChosenModel with_base_of_checkpoint(ChosenModel model, const Options *o, FILE *notes) {
+    model.adapter = model.origin;
+    if (was_typed_now(o, &o->init)) model.origin = init_folder(o, notes);
     if (is_adapter(model.origin.s)) model.origin = base_folder(model.origin.s);
-    const Text base_config = text("%s/config.json", model.origin.s);
-    Json *json = json_read(base_config.s);
+    const Text path = text("%s/config.json", model.origin.s);
+    Json *json = json_read(path.s);
     const Config of_run = model.stored;
-    model.stored =
-        config_read((ConfigFile){.json = json, .path = base_config.s, .family = families[of_run.family].name});
+    model.stored = config_read((ConfigFile){.json = json, .path = path.s, .family = families[of_run.family].name});
     json_free(json);
     if (*model_difference(&of_run, &model.stored).s) refuse_other_base(model.adapter.s, model.origin.s);
     return model;
 }
-
-// ---------------------------------------------------------------------------------------------------------------------
-// The stage
 
 static Tuning choose_tuning(const Options *o, const SavedRun *saved, const ChosenModel *model) {
     const Config *c = &model->config;
@@ -331,28 +337,6 @@ static Tuning choose_tuning(const Options *o, const SavedRun *saved, const Chose
     return t;
 }
 
-static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *notes) {
-    ChosenModel model = saved->has_checkpoint ? resumed_model(o, saved, notes)
-                        : o->init             ? init_model(o, notes)
-                                              : fresh_model(o, notes);
-    model.config.tuning = choose_tuning(o, saved, &model);
-    return model;
-}
-
-// Under --lora, only the adapters start afresh.
-static void initialize_weights(Device d, uint64_t seed) {
-    float *values = allocate(SLICE_LIMIT, sizeof *values);
-    FOR_TENSORS(t, d.plan->tensors) {
-        if (t->role == BASE && d.plan->config.tuning.lora_rank) continue;
-        for (Slice rest = local_slice(d.plan, WEIGHTS, t); rest.count;) {
-            const Slice slice = take_slice(&rest);
-            initial_values(values, &d.plan->config, t, slice.first, slice.count, seed);
-            d.backend->write(d.model, WEIGHTS, t, slice, values);
-        }
-    }
-    free(values);
-}
-
 static void load_base_and_adapters(Device d, ChosenModel *model, uint64_t seed, size_t step) {
     checkpoint_load(d, &model->stored, model->origin.s, false);
     model->base =
@@ -363,6 +347,29 @@ static void load_base_and_adapters(Device d, ChosenModel *model, uint64_t seed, 
     for (State s = WEIGHTS; s < NUM_STATES; s++)
         if (has_state_file(d.plan, s) && (s == WEIGHTS || step > 0))
             read_adapters(d, s, &model->stored, text("%s/%s", model->adapter.s, adapter_file(s)).s, step > 0);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The stage
+
+static ChosenModel init_model(const Options *o, FILE *notes) {
+    const Text folder = init_folder(o, notes);
+    return is_adapter(folder.s) ? model_of_adapter(o, folder, notes) : model_in_folder(o, folder, notes);
+}
+
+static ChosenModel resumed_model(const Options *o, const SavedRun *saved, FILE *notes) {
+    const Text path = text("%s/" STATE_FILE, saved->checkpoint.s);
+    const ConfigFile file = {.json = json_get(saved->file, "config"), .path = path.s};
+    const ChosenModel model = saved_model(o, saved->checkpoint.s, file, true, notes);
+    return saved->options.lora ? with_base_of_checkpoint(model, o, notes) : model;
+}
+
+static ChosenModel choose_model(const Options *o, const SavedRun *saved, FILE *notes) {
+    ChosenModel model = saved->has_checkpoint ? resumed_model(o, saved, notes)
+                        : o->init             ? init_model(o, notes)
+                                              : fresh_model(o, notes);
+    model.config.tuning = choose_tuning(o, saved, &model);
+    return model;
 }
 
 // Gives the model on the device its weights, and AdamW its moments if the run has taken a step.

@@ -1,5 +1,6 @@
-// Upcycling makes an MoE from a dense model's weights (Komatsuzaki et al. 2023, "Sparse Upcycling"). Fine upcycling
-// cuts the MLP into narrower experts first (He et al. 2024, "Upcycling Large Language Models into Mixture of Experts").
+// Variant: upcycling makes an MoE from a dense model's weights (Komatsuzaki et al. 2023, "Sparse Upcycling"). Fine
+// upcycling cuts the MLP into narrower experts first (He et al. 2024, "Upcycling Large Language Models into Mixture of
+// Experts").
 //
 // An MLP is a sum over its hidden channels, so it is also the sum of any slices of them. The first few slices may
 // become shared experts. The other G are routed, and are copied until there are E experts: expert e is slice e % G of
