@@ -3,6 +3,7 @@
 #include "moe/base/machine.h"
 #include "moe/cpu/peak.h"
 #include "moe/run/data_banner.h"
+#include "moe/run/example_banner.h"
 #include "moe/run/run.h"
 #include "moe/run/unused_flags.h"
 
@@ -140,6 +141,8 @@ static void print_banner(const Run *run) {
     if (world.launcher || world.forked) print_ranks(run->ranks.info, run->setup.plan.layout, o->model.experts);
     if (o->steps) print_data(run);
     print_tokenizer(run);
+    print_examples(run);
+    print_data_warnings(run);
     print_questions(run);
     warn_of_unused_flags(run);
     if (world.launcher && o->steps) printf("note        to save and stop, %s\n", world.launcher->to_stop);

@@ -1,6 +1,5 @@
 // The banner's lines on the data and the tokenizer: what is trained on, what was left out, and what was guessed.
 #pragma once
-#include "moe/run/example_banner.h"
 #include "moe/run/run.h"
 
 static size_t sequences_to_come(const Run *run) {
@@ -119,6 +118,4 @@ static void print_tokenizer(const Run *run) {
     if (run->data.made_tokenizer && *run->model.origin.s)
         puts(
             "note        these weights have no tokenizer, and may not have been trained on bytes, as the text is read");
-    print_examples(run);
-    print_data_warnings(run);
 }

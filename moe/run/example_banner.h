@@ -51,8 +51,7 @@ static void print_example_counts(const PackedExamples *packed, const char *use, 
     if (!n->all) return;
     say(stdout,
         "examples    %zu to %s%s, in %zu sequence%s with %.1f%% padding; %s of their %s tokens count; %zu cut, %zu "
-        "with "
-        "nothing to learn",
+        "with nothing to learn",
         n->all - n->left_out, use, in_source(s).s, packed->packing.sequences, plural(packed->packing.sequences),
         100 * padding_share(packed, T), human_count((double)n->targets).s, human_count((double)n->tokens).s, n->cut,
         n->left_out);

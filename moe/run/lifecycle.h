@@ -3,10 +3,10 @@
 // into its folder by then, but that token cache and the folder are removed again.
 #pragma once
 #include "moe/run/banner.h"
+#include "moe/run/between_steps.h"
 #include "moe/run/check_flags.h"
 #include "moe/run/data_defaults.h"
 #include "moe/run/defaults.h"
-#include "moe/run/divergence.h"
 #include "moe/run/dry_run.h"
 #include "moe/run/export.h"
 #include "moe/run/prompt.h"
