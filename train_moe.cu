@@ -23,7 +23,7 @@
 // Unlike on the CPU, a weight's gradient is never cleared. A step's first micro-batch overwrites it, and the later ones
 // pass add = true. The gradient of a frozen weight is null, and is not computed.
 //
-// A section whose title starts with "Variant" is not run by the default model, and can be skipped.
+// Plain ./train_moe trains without any section whose title starts with "Variant", so those can be skipped.
 
 // clang-format off
 #include "moe/base/base.h"               // the C library, min_size, ceil_div and round_up
@@ -643,8 +643,11 @@ template <class F> DEVICE int top_k(F value, int E, int K) {
     return ours;
 }
 
-// Variant: a token chooses its experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within
-// its best groups, if there are several. This stands in for train_moe.c's choose_by_scores and keep_best_groups.
+// ---------------------------------------------------------------------------------------------------------------------
+// Variant: the router's options, which are groups, a selection bias, and balancing over the batch
+
+// A token chooses its experts by their scores plus DeepSeek-V3's selection bias, if there is one, and within its best
+// groups, if there are several. This stands in for train_moe.c's choose_by_scores and keep_best_groups.
 struct Selection {
     const Router &r;
     const float *z, *bias;
@@ -684,6 +687,29 @@ struct Selection {
     }
 };
 
+static __global__ void batch_counts_kernel(Router r, const size_t *earlier, int tokens) {
+    for (int e = threadIdx.x; e < r.E; e += BLOCK) {
+        int count = (int)earlier[e];
+        for (size_t first = 0; first < r.N; first += r.T) count += r.count(first, e);
+        r.batch_counts[e] = count;
+    }
+    if (threadIdx.x == 0) r.batch_counts[r.E] = tokens;
+}
+
+// Under --balance-scope batch, f is each expert's share of the slots of all ranks, in the step's micro-batches so far.
+// `earlier` (E) has this rank's counts from those before this one, and `tokens` is how many it has had with this one.
+// Their sum goes after the counts.
+static void count_over_batch(Router r, const size_t *earlier, size_t tokens, size_t ranks) {
+    launch(batch_counts_kernel, 1, BLOCK, r, earlier, (int)tokens);
+    if (ranks == 1) return;
+    comm_wait_for_compute();
+    all_reduce(r.batch_counts, r.E + 1);
+    wait_for_comm("all-reduce");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The router's choice, gates and losses, and their backward pass
+//
 // The router needs fp32 logits, but tensor cores multiply bf16. A float is the sum of three bf16 parts, and x is bf16
 // already, so one product with the weights' three parts gives three partial logits, which add up to the fp32 one.
 // Backward splits dlogits likewise, into two parts. Those numbers are WEIGHT_PARTS and GRADIENT_PARTS.
@@ -739,26 +765,6 @@ static void router_forward(Router r, float *partial_logits, const bf16 *x, const
     zero(r.counts, r.N / r.T * r.E);
     const size_t for_groups = r.groups > 1 ? sizeof(float) * WARPS * r.groups : 0;
     launch_with_shared(router_forward_kernel, ceil_div(r.N, WARPS), BLOCK, for_groups, r, partial_logits, bias);
-}
-
-static __global__ void batch_counts_kernel(Router r, const size_t *earlier, int tokens) {
-    for (int e = threadIdx.x; e < r.E; e += BLOCK) {
-        int count = (int)earlier[e];
-        for (size_t first = 0; first < r.N; first += r.T) count += r.count(first, e);
-        r.batch_counts[e] = count;
-    }
-    if (threadIdx.x == 0) r.batch_counts[r.E] = tokens;
-}
-
-// Variant: --balance-scope batch, under which f is each expert's share of the slots of all ranks, in the step's
-// micro-batches so far. `earlier` (E) has this rank's counts from those before this one, and `tokens` is how many it
-// has had with this one. Their sum goes after the counts.
-static void count_over_batch(Router r, const size_t *earlier, size_t tokens, size_t ranks) {
-    launch(batch_counts_kernel, 1, BLOCK, r, earlier, (int)tokens);
-    if (ranks == 1) return;
-    comm_wait_for_compute();
-    all_reduce(r.batch_counts, r.E + 1);
-    wait_for_comm("all-reduce");
 }
 
 static __global__ void router_losses_kernel(float *terms, bool add, size_t *load, Router r) {
@@ -1479,7 +1485,8 @@ static void latent_backward(Model *m, Layer *l, size_t N) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Variant: Qwen2's gate on the shared experts. Each token's row of that MLP has the gate sigmoid(x @ w.T).
+// Variant: the MLP that every token goes through. It is a dense layer's MLP, or an MoE layer's shared experts side by
+// side as one wide MLP. Qwen2 gives each token's row of its shared experts the gate sigmoid(x @ w.T).
 //   gates (N)    x (N, C)    w (1, C)
 
 // One warp takes each token.
@@ -1523,12 +1530,6 @@ static void shared_gate_backward(bf16 *dx, float *dw, bool add, float *chunk_dw,
     if (dw) sum_rows(dw, add, chunk_dw, chunks, C);
 }
 
-// ---------------------------------------------------------------------------------------------------------------------
-// A layer's MLPs: the one that every token goes through, if there is one, and this rank's routed experts. The first is
-// a dense layer's MLP, or an MoE layer's shared experts side by side as one wide MLP.
-//
-// From here on, a forward pass whose `output` is false is a recomputation, which stops when it has what backward needs.
-
 static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
     Experts e = {.rows = {.count = N},
                  .up = l->w.mlp_up,
@@ -1546,27 +1547,7 @@ static Experts mlp_of(const Model *m, const Layer *l, size_t N) {
     return e;
 }
 
-static Experts experts_of(const Model *m, const Layer *l, const Rows &rows) {
-    Experts e = {.rows = rows,
-                 .up = l->w.expert_up,
-                 .down = l->w.expert_down,
-                 .C = (int)m->c->dim,
-                 .H = (int)m->c->expert_dim,
-                 .h = l->expert_h,
-                 .a = m->s.a,
-                 .dh = m->s.dh,
-                 .dgate_parts = m->s.dgate_parts,
-                 .copies = m->s.copies,
-                 .kernels = m->plan->kernels};
-    e.scale = (float)m->c->residual_scale;
-    e.up_lora = l->lora.expert_up;
-    e.down_lora = l->lora.expert_down;
-    if (m->plan->kernels.exchange == EXCHANGE_NCCL) e.max_blocks = gpu.card.sms - gpu.comm_sms.tokens;
-    if (m->plan->stands_for) e.max_blocks = 3; // so that a block has several tiles even in the small check at start
-    return e;
-}
-
-// Returns mlp(mlp_in), or null if the layer has no such MLP.
+// Returns mlp(mlp_in), or null if the layer has no such MLP. In a recomputation, `output` is false.
 static const bf16 *mlp_forward(Model *m, Layer *l, bool output, size_t N) {
     Experts mlp = mlp_of(m, l, N);
     if (!mlp.H) return nullptr;
@@ -1594,12 +1575,35 @@ static const bf16 *mlp_backward(Model *m, Layer *l, size_t N) {
     return m->dnormed;
 }
 
+// ---------------------------------------------------------------------------------------------------------------------
+// A layer's routed experts take N tokens forward in two steps, and back in two, so that under --ep other work can go in
+// between. A forward pass whose `output` is false is a recomputation, which stops when it has what backward needs.
+
+static Experts experts_of(const Model *m, const Layer *l, const Rows &rows) {
+    Experts e = {.rows = rows,
+                 .up = l->w.expert_up,
+                 .down = l->w.expert_down,
+                 .C = (int)m->c->dim,
+                 .H = (int)m->c->expert_dim,
+                 .h = l->expert_h,
+                 .a = m->s.a,
+                 .dh = m->s.dh,
+                 .dgate_parts = m->s.dgate_parts,
+                 .copies = m->s.copies,
+                 .kernels = m->plan->kernels};
+    e.scale = (float)m->c->residual_scale;
+    e.up_lora = l->lora.expert_up;
+    e.down_lora = l->lora.expert_down;
+    if (m->plan->kernels.exchange == EXCHANGE_NCCL) e.max_blocks = gpu.card.sms - gpu.comm_sms.tokens;
+    if (m->plan->stands_for) e.max_blocks = 3; // so that a block has several tiles even in the small check at start
+    return e;
+}
+
 // This stands in for train_moe.c's combine: token n's result is the sum of its K rows of y.
 static LazySum sum_of_rows(const bf16 *y, const Rows &rows, size_t K) {
     return {.rows = y, .of_slot = rows.of_slot, .K = (int)K};
 }
 
-// The routed experts take N tokens forward in two steps, and back in two. Under --ep, other work goes in between.
 static void routed_up(Model *m, Layer *l, const Rows &rows, TokenBuffers in, size_t N) {
     sort_rows(rows, m->s.sort, in.ids, in.gates, N, m->c->top_k);
     lap("sort");
@@ -1638,8 +1642,8 @@ static void routed_backward_weights(Model *m, Layer *l, const Rows &rows, bool a
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has the plan
-// of the all-to-all, with an example.
+// Variant: expert parallelism (--ep), in which each rank of a group has E / ep of the experts. moe/model/dispatch.h has
+// the plan of the all-to-all, with an example.
 //
 // To a token, the other ranks are like coarser experts, so the same sort_rows and combine serve at both levels. A token
 // is sorted by the ranks that it needs, and dispatched to each. That rank sorts it by expert, and sends back the sum of
@@ -1988,7 +1992,7 @@ static void mlp_half_backward(Model *m, Layer *l, Batch batch) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// ZeRO-1's communication (Rajbhandari et al. 2020). train_moe.c does it all after the backward pass, but here it
+// Variant: ZeRO-1's communication between ranks. train_moe.c does it all after the backward pass, but here it
 // overlaps with the layers, a bucket at a time. A step's last backward pass reduce-scatters the gradients as they
 // become ready, and the next forward pass all-gathers the new weights one layer ahead of their use.
 
@@ -2165,8 +2169,36 @@ static void model_next_token_logits(void *model, Batch batch, float *logits) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// AdamW under ZeRO-1, in mixed precision. Each rank has the fp32 master weights and the moments of its own shards
-// alone. The four steps are those of train_moe.c:
+// Variant: Muon. It takes AdamW's place in step 3 of the next section, for the matrices of attention and the MLPs.
+
+// Muon's step starts with all its moments and its exchange, so that the ranks wait for each other only once.
+static void begin_muon(Model *m, Update update) {
+    FOR_TENSORS(t, m->plan->tensors) {
+        const auto [first, count] = owned_slice(m->plan, t);
+        if (t->updater == MUON && count)
+            muon_momentum(element(m, GRADIENTS, t, first), element(m, ADAM_M, t, first), count, update);
+    }
+    if (m->plan->layout.ranks == 1) return;
+    comm_wait_for_compute();
+    FOR_TENSORS(t, m->plan->tensors) {
+        if (t->updater != MUON) continue;
+        float *held = element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first);
+        nccl_group([&] { post_cut_matrices(held, t, m->plan); });
+    }
+    wait_for_comm("muon's exchange");
+}
+
+static void muon(Model *m, const Tensor *t, Update update) {
+    FOR_STACKS(s, t, owned_slice(m->plan, t)) {
+        const Slice ours = intersect(s.slice, owned_slice(m->plan, t));
+        muon_update(element(m, WEIGHTS, t, ours.first), bf16_copy(m, t, ours.first),
+                    element(m, GRADIENTS, t, s.slice.first), s, ours, t->decay, update, m->s.muon);
+    }
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// AdamW under ZeRO-1 (Rajbhandari et al. 2020), in mixed precision. Each rank has the fp32 master weights and the
+// moments of its own shards alone. The four steps are those of train_moe.c:
 //   1. Reduce-scatter the gradients, which model_backward has started.
 //   2. Sum the squares of this rank's shards, to clip by the global norm.
 //   3. Run AdamW on those shards, and round the new master weights to bf16.
@@ -2214,31 +2246,6 @@ static __global__ void adamw_kernel(float *w, bf16 *rounded, float *fp32, const 
     store(w + i, weight);
     store(rounded + i, weight);
     if (fp32) store(fp32 + i, weight);
-}
-
-// Variant: Muon's step starts with all its moments and its exchange, so that the ranks wait for each other only once.
-static void begin_muon(Model *m, Update update) {
-    FOR_TENSORS(t, m->plan->tensors) {
-        const auto [first, count] = owned_slice(m->plan, t);
-        if (t->updater == MUON && count)
-            muon_momentum(element(m, GRADIENTS, t, first), element(m, ADAM_M, t, first), count, update);
-    }
-    if (m->plan->layout.ranks == 1) return;
-    comm_wait_for_compute();
-    FOR_TENSORS(t, m->plan->tensors) {
-        if (t->updater != MUON) continue;
-        float *held = element(m, GRADIENTS, t, local_slice(m->plan, GRADIENTS, t).first);
-        nccl_group([&] { post_cut_matrices(held, t, m->plan); });
-    }
-    wait_for_comm("muon's exchange");
-}
-
-static void muon(Model *m, const Tensor *t, Update update) {
-    FOR_STACKS(s, t, owned_slice(m->plan, t)) {
-        const Slice ours = intersect(s.slice, owned_slice(m->plan, t));
-        muon_update(element(m, WEIGHTS, t, ours.first), bf16_copy(m, t, ours.first),
-                    element(m, GRADIENTS, t, s.slice.first), s, ours, t->decay, update, m->s.muon);
-    }
 }
 
 static void update_bucket(Model *m, size_t bucket, Update update) {
