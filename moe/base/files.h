@@ -23,6 +23,9 @@ typedef struct {
 // The largest file, header or line that is read into memory whole. safetensors has the same limit for its header.
 enum { MAX_TEXT_BYTES = 100000000 };
 
+// How a file begins if git has fetched only the pointer to it.
+#define LFS_POINTER "version https://git-lfs"
+
 // A program calls this before it opens any file.
 static inline void guard_files(void) {
     // Exceeding `ulimit -f` then fails a write, which gets a message, and does not kill the process.

@@ -234,7 +234,7 @@ static Json *json_try_parse(Bytes source, Text *why) {
 static Json *json_parse(Bytes source, const char *path) {
     Text why;
     Json *j = json_try_parse(source, &why);
-    if (!j && starts_with(source.at, "version https://git-lfs"))
+    if (!j && starts_with(source.at, LFS_POINTER))
         die("%s is a Git LFS pointer; fetch the file with `git lfs pull`", path);
     if (!j) die("%s: %s; mend the file or copy it again", path, why.s);
     return j;

@@ -273,8 +273,7 @@ static void check_nothing_is_left(const Archive *a, const Config *stored, const 
 
 static void read_state(Device d, State state, const Config *stored, const char *path) {
     Archive a = archive_open(path);
-    if (world.ranks > 1 && !same_as_rank_0(archive_digest(&a)))
-        die("%s is not the same here as on rank 0; give every rank the same files", path);
+    if (world.ranks > 1) check_same_files(archive_digest(&a), path);
     Entries entries = list_entries(d.plan, stored, state);
     float *values = allocate(SLICE_LIMIT, sizeof *values);
     for (size_t i = 0; i < entries.count; i++) read_entry(d, state, &a, entries.at[i], path, values);

@@ -32,8 +32,6 @@ static inline DataKind table_kind(const FileHead *head) {
     return is_stream || memcmp(head->bytes, "ARROW1\0\0", 8) == 0 ? ARROW : TEXT;
 }
 
-#define LFS_POINTER "version https://git-lfs"
-
 // Returns what to do about a format that may well hold training data, but that we do not read; or NULL. Some need the
 // extension too: a .docx is also a zip archive, for example, and is merely binary.
 static inline const char *unreadable_format(const FileHead *head) {

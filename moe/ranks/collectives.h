@@ -86,6 +86,16 @@ static void sum_words(void *values, size_t count, SumType type) {
     broadcast(values, count * 8);
 }
 
+// An all-gather, as a sum in which every other rank's piece is zeros. Returns all the ranks' pieces in order, and the
+// caller frees them.
+static void *gather_from_ranks(const void *own, size_t bytes) {
+    assert(bytes % 8 == 0);
+    char *pieces = allocate(world.ranks, bytes);
+    memcpy(pieces + world.rank * bytes, own, bytes);
+    sum_words(pieces, world.ranks * bytes / 8, SUM_COUNTS);
+    return pieces;
+}
+
 // These two return the sum of x over all ranks.
 static double sum_real(double x) {
     sum_words(&x, 1, SUM_DOUBLES);
@@ -107,4 +117,9 @@ static bool same_as_rank_0(uint64_t value) {
     uint64_t of_rank_0 = value;
     broadcast(&of_rank_0, sizeof of_rank_0);
     return of_rank_0 == value;
+}
+
+// `digest` stands for the content of some files, and `what` names them.
+static void check_same_files(uint64_t digest, const char *what) {
+    if (!same_as_rank_0(digest)) die("%s is not the same here as on rank 0; give every rank the same files", what);
 }

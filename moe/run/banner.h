@@ -67,7 +67,7 @@ static void advise_on_precision(const Run *run) {
 
 static void print_cpu(const Run *run) {
     printf("device      cpu: %s, %s%s, %zu thread%s%s, peak %.0f GFLOP/s\n", cpu_name().s, SIMD_NAME,
-           run->setup.plan.bf16_products ? ", bf16" : "", thread_count(), thread_count() == 1 ? "" : "s",
+           run->setup.plan.bf16_products ? ", bf16" : "", thread_count(), plural(thread_count()),
            world.ranks > 1 ? " a rank" : "", total_peak(&run->options) / 1e9);
     advise_on_precision(run);
     if (*run->setup.why_not_gpu.s) printf("note        not on a GPU because %s\n", run->setup.why_not_gpu.s);

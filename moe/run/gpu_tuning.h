@@ -86,10 +86,8 @@ static Verdicts try_kernels(const Options *o, Kernels wish, const Plan *plan, co
 
 // Makes a verdict the same on all ranks: the worst that any has, with the mean of their times.
 static void vote(Verdict *v) {
-    size_t *outcomes = allocate(world.ranks, sizeof *outcomes);
+    size_t *outcomes = gather_from_ranks(&(size_t){v->outcome}, sizeof *outcomes);
     size_t worst = 0;
-    outcomes[world.rank] = v->outcome;
-    sum_words(outcomes, world.ranks, SUM_COUNTS);
     bool all_tried = true;
     for (size_t rank = 0; rank < world.ranks; rank++) {
         if (outcomes[rank] > outcomes[worst]) worst = rank;

@@ -56,7 +56,7 @@ static Prompt make_prompt(const Run *run) {
     } else {
         const char *start = *prompt.text ? prompt.text : "\n";
         Encoder encoder = {.bpe = t->bpe};
-        for (size_t i = 0; i < t->prefix.count; i++) PUSH(prompt.ids, (uint32_t)t->prefix.at[i]);
+        append_prefix(&prompt.ids, t);
         encode(&prompt.ids, &encoder, start, strlen(start));
         encoder_free(&encoder);
     }

@@ -1,13 +1,13 @@
 // The stage of starting that chooses between the CPU and a GPU and plans the run there, and the one that gets a GPU
 // ready to train.
 #pragma once
+#include "moe/cpu/peak.h"
 #include "moe/cpu/profile.h"
 #include "moe/model/cuda_api.h"
 #include "moe/run/check_flags.h"
 #include "moe/run/exchange_choice.h"
 #include "moe/run/gpu_check.h"
 #include "moe/run/gpu_tuning.h"
-#include "moe/run/peak_speed.h"
 #include "moe/run/resume.h"
 #include "moe/run/sizing.h"
 #include "moe/run/start_ranks.h"
@@ -34,9 +34,7 @@ static size_t micro_batch_on(DeviceChoice device, const Options *o, const SavedR
 }
 
 static size_t least_over_ranks(size_t x) {
-    size_t *all = allocate(world.ranks, sizeof *all);
-    all[world.rank] = x;
-    sum_words(all, world.ranks, SUM_COUNTS);
+    size_t *all = gather_from_ranks(&x, sizeof x);
     for (size_t rank = 0; rank < world.ranks; rank++) x = min_size(x, all[rank]);
     free(all);
     return x;
@@ -200,6 +198,14 @@ static DeviceSetup choose_device(const Options *o, const Ranks *ranks, const Sav
     if (*problem.s && !o->dry_run)
         die("%s%s", problem.s, gpu.card.visible ? text(". It is not on the GPU because %s", s.why_not_gpu.s).s : "");
     return s;
+}
+
+// Returns the FLOP/s of all CPU ranks together. They measure at the same time, since they may share cores.
+static double measure_total_peak(const RankInfo *info, bool bf16) {
+    const Cores cores = info[world.rank].cores;
+    barrier();
+    const Rates rates = measure_rates(min_size(thread_count(), cores.count), bf16);
+    return sum_real(peak_of(rates, cores, thread_count(), neighbours(info, world.ranks, world.rank).on_cores));
 }
 
 // Returns the mean over the ranks of their peak TFLOP/s, or NaN for a card that we do not know.

@@ -75,17 +75,14 @@ static void silence_own_output(void) {
     if (!sink) die("cannot open /dev/null: %s", strerror(errno));
 }
 
-// An all-gather: each rank fills in its own entry and leaves the others 0, so their sum has them all.
 static RankInfo *gather_rank_info(const Card *card) {
-    RankInfo *info = allocate(world.ranks, sizeof *info);
-    info[world.rank] = (RankInfo){.host = host_key(),
-                                  .cores = usable_cores(),
-                                  .memory = memory_limits(),
-                                  .millicpus = cgroup_millicpus(""),
-                                  .gpu = card->id,
-                                  .gpu_memory = card->memory};
-    sum_words(info, world.ranks * sizeof *info / 8, SUM_COUNTS);
-    return info;
+    const RankInfo own = {.host = host_key(),
+                          .cores = usable_cores(),
+                          .memory = memory_limits(),
+                          .millicpus = cgroup_millicpus(""),
+                          .gpu = card->id,
+                          .gpu_memory = card->memory};
+    return gather_from_ranks(&own, sizeof own);
 }
 
 // A dry run plans for the card that --card names. One that asks for GPUs and has none plans for an H100.
@@ -124,11 +121,6 @@ static void finish_ranks(Ranks *ranks) {
 
 // ---------------------------------------------------------------------------------------------------------------------
 // All ranks must agree
-
-// `digest` stands for the content of some files, and `what` names them.
-static void check_same_files(uint64_t digest, const char *what) {
-    if (!same_as_rank_0(digest)) die("%s is not the same here as on rank 0; give every rank the same files", what);
-}
 
 // The data and the tokenizer may have another path on each machine, and start_data.h compares their content.
 static void check_same_flags(const Options *o) {

@@ -155,9 +155,7 @@ static Bytes trace_lines(Batch batch, const DataSource *source, const Run *run) 
 
 // Writes each rank's lines after those of the ranks before it, from `offset` on. Returns where they all end.
 static size_t write_in_rank_order(const File *file, Bytes lines, size_t offset) {
-    size_t *sizes = allocate(world.ranks, sizeof *sizes);
-    sizes[world.rank] = lines.size;
-    sum_words(sizes, world.ranks, SUM_COUNTS);
+    size_t *sizes = gather_from_ranks(&lines.size, sizeof lines.size);
     for (size_t rank = 0; rank < world.ranks; offset += sizes[rank++])
         if (rank == world.rank) write_shared(file, lines.at, lines.size, offset);
     free(sizes);
