@@ -42,18 +42,24 @@ static void name_output(Output *output) {
 // ---------------------------------------------------------------------------------------------------------------------
 // The paths of --export and --trace, which are checked before they exist
 
-// Returns a path that is absolute, ends in a slash, and has neither "/./" nor "//".
+// Returns where a path leads, with a slash at the end. It is like realpath, but the last names need not exist yet.
 static Text plain_path(const char *path) {
-    Text plain = text("%s/", absolute_path(path).s);
-    while (strstr(plain.s, "/./")) replace_in_place(plain.s, "/./", "/");
-    while (strstr(plain.s, "//")) replace_in_place(plain.s, "//", "/");
-    return plain;
+    Text plain = text("/");
+    Text names = absolute_path(path);
+    char *rest = names.s;
+    for (const char *name; (name = strsep(&rest, "/"));) {
+        if (!*name || equal(name, ".")) continue;
+        plain = equal(name, "..") ? folder_of(plain.s) : text("%s/%s", equal(plain.s, "/") ? "" : plain.s, name);
+        char *resolved = realpath(plain.s, NULL);
+        if (resolved) plain = text("%s", resolved);
+        free(resolved);
+    }
+    return equal(plain.s, "/") ? plain : text("%s/", plain.s);
 }
 
-// Whether a path is a folder or lies in it, going by their spelling.
+// Whether a path is a folder or lies in it.
 static bool is_within(const char *path, const char *folder) {
-    const Text inner = plain_path(path), outer = plain_path(folder);
-    return starts_with(inner.s, outer.s) && !starts_with(inner.s + strlen(outer.s), "../");
+    return starts_with(plain_path(path).s, plain_path(folder).s);
 }
 
 // Refuses at the start a flag whose file or folder could not be made at the end. `target` is where `path` leads.

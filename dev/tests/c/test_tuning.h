@@ -114,6 +114,7 @@ TEST(frozen_weights_stay_in_bf16_and_as_they_were) {
 TEST(tuning_refuses_what_would_lose_or_mix_up_work) {
     TRAIN(TINY "--out full --export base");
     TRAIN(TINY "--seed 2 --no-save --export other");
+    CHECK(symlink(".", "here") == 0);
     TRAIN(SHORT_TUNING "--init base --lora 4 --out run");
     static const char *const cases[][2] = {
         {TINY "--lora 4", "--init"},
@@ -124,6 +125,8 @@ TEST(tuning_refuses_what_would_lose_or_mix_up_work) {
         {TINY "--export x/ --out x", "own folder"},
         {TINY "--export ./x --out x/run", "own folder"},
         {TINY "--export runs", "own folder"},
+        {TINY "--export full/../x --out x/run", "own folder"},
+        {TINY "--export here/x --out x/run", "own folder"},
         {TINY "--export /dev/null/x", "cannot write"},
         {SHORT_TUNING "--init base --lora 4 --top-k 3", "top-k|drop --lora"},
         {SHORT_TUNING "--init run --lora 8", "rank 4|drop --lora"},
