@@ -453,6 +453,31 @@ def under_loads(b: Bench, files: list[tuple[Load, Load]], top_k: int) -> None:
     b.tables.append(table([*head, *(f"Balanced adds: {op}" for op in gaps)], details))
 
 
+def flags_for_input(b: Bench, kind: str, factor: int) -> list[str]:
+    """Writes `factor` times the usual amount of one kind of input, and returns flags that spend their time on it."""
+    folder, text = Path(tempfile.mkdtemp(dir=b.folder)), TEXT.read_text()
+    shape = [*arguments(TOY | {"seq-len": 128}), "--batch=16", "--steps=1", "--sample-tokens=0", "--no-save"]
+    count = factor * (2 if b.toy else {"examples": 100_000, "sources": 6, "trace": 400}[kind])
+    if kind == "examples":
+        lines = (json.dumps({"prompt": f"What follows {n}?", "completion": f" It is {n + 1}."}) for n in range(count))
+        (folder / "examples.jsonl").write_text("\n".join(lines))
+        return [*shape, f"--data={folder}/examples.jsonl", "--eval-every=0"]
+    if kind == "sources":
+        for n in range(count):
+            (folder / f"{n}.txt").write_text(f"{n} {text}")
+        return [*shape, *(f"--mix=1:{folder}/{n}.txt" for n in range(count)), f"--eval-tokens={4096 * count}"]
+    tokens = shards(b, TOY["vocab"], 10**7)
+    return [*shape, f"--data={tokens}", f"--val-data={tokens}", f"--eval-tokens={128 * count}", f"--trace={folder}/t"]
+
+
+def ten_times_the_input(b: Bench) -> None:
+    for kind in ("examples", "sources", "trace"):
+        pairs = [[timed(b, flags_for_input(b, kind, factor))[0] for factor in (1, 10)] for _ in range(b.rounds)]
+        base, grown = (list(runs) for runs in zip(*pairs, strict=True))
+        growth = f"time {ratio(times(grown), times(base))}, memory {grown[0].megabytes / base[0].megabytes:.2f}"
+        b.report(f"a whole command with ten times the {kind}", "10 at most", growth)
+
+
 def ten_times(b: Bench) -> None:
     tiny, most = b.sized(SHAPES["tiny"]), 10**8 if b.toy else 10**10
     larger = [Entry(tiny | {size: 10 * tiny[size]}) for size in ("batch", "layers")] + [Entry(tiny, data=10**7)]
@@ -465,6 +490,8 @@ def ten_times(b: Bench) -> None:
     b.report(
         "until the first step of `tiny`", "1 s", f"{small:.2f} s on 1 MB of shards, {large:.2f} s on {most / 1e9:g} GB"
     )
+
+    ten_times_the_input(b)
 
     one = b.sized(SHAPES["coarse"]) | {"batch": 1}
     short, middle = (ours(b, Entry(one | {"seq-len": factor * one["seq-len"]})) for factor in (1, 5))

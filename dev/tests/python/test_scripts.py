@@ -225,11 +225,11 @@ def test_bench(tmp_path):
     flags = f"--only shapes loads growth busy --loads {tmp_path}/even {tmp_path}/collapsed"
     rows = [line[2:-2].split(" | ") for line in make_bench(flags).stdout.splitlines() if line.startswith("| ")]
     summary = {name: (target, measured) for name, target, measured in [row for row in rows if len(row) == 3][2:]}
-    assert len(summary) == 20
+    assert len(summary) == 23
 
     # Times differ from run to run, but each ratio of them is a median between its quartiles.
     ratios = re.findall(r"([\d.]+) \(([\d.]+) to ([\d.]+)\)", " ".join(measured for _, measured in summary.values()))
-    assert len(ratios) == 14
+    assert len(ratios) == 17
     assert all(0 <= float(low) <= float(middle) <= float(high) for middle, low, high in ratios)
 
     # The FLOPs show that each larger run really was larger. Ten times the layers leaves the head's FLOPs as they were.
