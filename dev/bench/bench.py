@@ -457,6 +457,7 @@ def flags_for_input(b: Bench, kind: str, factor: int) -> list[str]:
     """Writes `factor` times the usual amount of one kind of input, and returns flags that spend their time on it."""
     folder, text = Path(tempfile.mkdtemp(dir=b.folder)), TEXT.read_text()
     shape = [*arguments(TOY | {"seq-len": 128}), "--batch=16", "--steps=1", "--sample-tokens=0", "--no-save"]
+    shape.append(f"--out={folder}/run")
     count = factor * (2 if b.toy else {"examples": 100_000, "sources": 6, "trace": 400}[kind])
     if kind == "examples":
         lines = (json.dumps({"prompt": f"What follows {n}?", "completion": f" It is {n + 1}."}) for n in range(count))
