@@ -9,6 +9,7 @@
 
 #define STATE_FILE "trainer/state.json"
 #define CHECKSUM_FILE "trainer/checksums.json"
+#define KEEP_FILE "KEEP" // --keep spares a checkpoint that has a file of this name
 
 static Text checkpoint_path(const char *out, size_t step) { return text("%s/step-%06zu", out, step); }
 
@@ -200,7 +201,22 @@ static void finish_removing(const char *out, size_t step) {
 }
 
 static bool may_remove(const char *folder, const Json *settings) {
-    return !has_linked_folder(folder) && was_written_here(folder, settings);
+    return !has_linked_folder(folder) && !exists(text("%s/" KEEP_FILE, folder).s) && was_written_here(folder, settings);
+}
+
+// An adapter is useless without its base. If that is a checkpoint, its run could go on and remove it, so this marks it.
+static void keep_base(const char *base, FILE *notes) {
+    const Text mark = text("%s/" KEEP_FILE, base);
+    if (!exists(text("%s/" STATE_FILE, base).s) || exists(mark.s)) return;
+    const int fd = open(mark.s, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0) {
+        say(notes, "warning     cannot make %s: %s. The adapters need that checkpoint, so copy it if its run may go on",
+            mark.s, strerror(errno));
+        return;
+    }
+    close(fd);
+    sync_folder(base);
+    say(notes, "note        the adapters need their base, so %s now tells its run's --keep to spare it", mark.s);
 }
 
 // Returns the steps of the checkpoints that --keep counts, oldest first. This reads the state.json of each, so a run
@@ -225,7 +241,7 @@ static void prune_checkpoints(Steps *own, const char *out, size_t keep, size_t s
             continue;
         }
         const Text folder = checkpoint_path(out, step);
-        if (!may_remove(folder.s, settings)) continue; // the user has moved or replaced it since
+        if (!may_remove(folder.s, settings)) continue; // it has been moved, replaced or marked since
         check_write(rename(folder.s, text("%s.removing", folder.s).s) == 0, folder.s);
         finish_removing(out, step);
     }

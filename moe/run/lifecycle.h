@@ -211,6 +211,8 @@ static bool run_start(Run *run, int argc, char **argv, const Backend *cpu) {
     run->options = final_options(run);
     if (writes_output(o)) open_output(run);
     print_banner(run);
+    if (world.rank == 0 && o->model.tuning.lora_rank && writes_output(o) && !o->no_save)
+        keep_base(run->model.base.folder.s, stdout);
     warn_if_diverged(run);
     barrier(); // so that rank 0's work on the folder does not count in the first step's time
     run->saved_at = now();

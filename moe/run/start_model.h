@@ -251,7 +251,7 @@ static void refuse_pickles(const char *folder) {
     die("%s has its weights as pytorch_model.bin, and train_moe reads only safetensors; in that folder, run "
         "`python3 -c \"import glob, torch, safetensors.torch as st; st.save_file({name: w.contiguous().clone() "
         "for f in glob.glob('pytorch_model*.bin') for name, w in torch.load(f, 'cpu', weights_only=True).items()}, "
-        "'" WEIGHTS_FILE "', {'format': 'pt'})\"`",
+        "'" WEIGHTS_FILE "', {'format': 'pt'})\"`, which needs the packages torch and safetensors",
         folder);
 }
 
@@ -340,7 +340,7 @@ static Tuning choose_tuning(const Options *o, const SavedRun *saved, const Chose
 static void load_base_and_adapters(Device d, ChosenModel *model, uint64_t seed, size_t step) {
     checkpoint_load(d, &model->stored, model->origin.s, false);
     model->base =
-        (BaseModel){.folder = absolute_path(model->origin.s), .stored = model->stored, .checksum = base_checksum(d)};
+        (BaseModel){.folder = lasting_path(model->origin.s), .stored = model->stored, .checksum = base_checksum(d)};
     initialize_weights(d, seed);
     if (!*model->adapter.s) return;
     check_base(model->adapter.s, model->origin.s, model->base.checksum);

@@ -91,6 +91,14 @@ static bool has_matrices_in_bf16(const char *folder) {
 // ---------------------------------------------------------------------------------------------------------------------
 // The base model
 
+// Returns the path under which an adapter names its base. A run's `latest` link moves on, so it is followed.
+static Text lasting_path(const char *base) {
+    char *resolved = exists(text("%s/" STATE_FILE, base).s) ? realpath(base, NULL) : NULL;
+    const Text path = absolute_path(resolved ? resolved : base);
+    free(resolved);
+    return path;
+}
+
 // Returns the folder of an adapter's base model.
 static Text base_folder(const char *adapter) {
     const Text stated = read_adapter_config(adapter).base;

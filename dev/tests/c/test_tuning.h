@@ -111,6 +111,18 @@ TEST(frozen_weights_stay_in_bf16_and_as_they_were) {
     }
 }
 
+TEST(a_run_that_goes_on_spares_the_base_of_an_adapter) {
+    static const char *const ways[] = {"book", "book/latest", "book/latest/"};
+    for (size_t i = 0; i < LENGTH(ways); i++) {
+        succeed("rm -rf book tuned");
+        TRAIN(TINY "--out book --keep 1 --save-every 1");
+        CHECK(strstr(TRAIN(SHORT_TUNING "--init %s --lora 2 --out tuned", ways[i]).out, "book/step-000003/KEEP"));
+        TRAIN("--out book --resume --steps 7");
+        CHECK(!exists("book/step-000004"));
+        TRAIN("--out tuned --resume --steps 4");
+    }
+}
+
 TEST(tuning_refuses_what_would_lose_or_mix_up_work) {
     TRAIN(TINY "--out full --export base");
     TRAIN(TINY "--seed 2 --no-save --export other");
