@@ -765,10 +765,7 @@ if (report.traces.length) showTrace();
 
 
 def write_page(path: Path, report: Json) -> None:
-    try:
-        plotly = importlib.import_module("plotly.offline").get_plotlyjs()
-    except ModuleNotFoundError:
-        sys.exit(INSTALL)
+    plotly = importlib.import_module("plotly.offline").get_plotlyjs()
     data = json.dumps(report, separators=(",", ":")).replace("<", "\\u003c")  # so that no text can end the script
     scripts = f'<script id="report" type="application/json">{data}</script>\n<script>{plotly}</script>\n'
     path.write_text(f"{PAGE}{scripts}<script>{SCRIPT}</script>\n</html>\n", encoding="utf-8")
@@ -840,6 +837,9 @@ def main() -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write(path, report)
+        except ModuleNotFoundError:  # the picture needs no plotly, and may be all that was asked for
+            print(f"{readable(path)} is not written, since {INSTALL}", file=sys.stderr)
+            sys.exit(a.out == page)
         except (OSError, ValueError) as error:
             sys.exit(f"Cannot write {path}: {error}")
         print(readable(path))

@@ -261,7 +261,11 @@ def test_bad_input_gets_a_message():
 
 
 def test_the_old_path_and_flags():
+    """In release 0.1.0 this needed only matplotlib."""
     write_run("run")
-    run([sys.executable, ROOT / "dev/plot.py", "run/log.jsonl", "--x", "elapsed_s", "--out", "old.svg"])
+    Path("plotly.py").write_text("raise ModuleNotFoundError")
+    command = [sys.executable, ROOT / "dev/plot.py", "run/log.jsonl", "--x", "elapsed_s", "--out"]
+    assert "old.html is not written" in run([*command, "old.svg"], PYTHONPATH=".").stderr
+    assert "pip install" in run([*command, "page.html"], status=1, PYTHONPATH=".").stderr
     drawn = Path("old.svg").read_text()
     assert all(label in drawn for label in ("MFU", "seconds", "Load at step 300: run"))
