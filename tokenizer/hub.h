@@ -16,7 +16,8 @@ static inline bool may_be_hub_name(const char *path) {
 // user's command line then works as it is.
 static inline void refuse_hub_name(const char *flag, const char *path, const char *which_files) {
     if (exists(path) || !may_be_hub_name(path)) return;
+    const char *owner = strchr(path, '/') ? "" : "OWNER/";
     die("%s %s does not exist; check the path, or if it names a model on the Hugging Face hub, download that with "
-        "`hf download %s --local-dir %s%s` (hf comes with `pip install huggingface_hub`)",
-        flag, path, path, path, which_files);
+        "`hf download %s%s --local-dir %s%s` (hf comes with `pip install huggingface_hub`)",
+        flag, path, owner, path, path, which_files);
 }

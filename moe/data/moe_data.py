@@ -36,13 +36,14 @@ MAX_RECORD = 100_000_000  # characters; the trainer has the same limit for a lin
 MAX_MESSAGES = 4096  # in one chat, which is rendered again for each of its answers
 
 
-def package(module: str) -> Any:
+def package(module: str, *companions: str) -> Any:
     """Imports a module only when it is needed, so that no command depends on another's packages."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
         name = module.split(".")[0]
-        sys.exit(f"this needs the Python package {name}; install it with `{sys.executable} -m pip install {name}`")
+        command = " ".join([sys.executable, "-m pip install", name, *companions])
+        sys.exit(f"this needs the Python package {name}; install it with `{command}`")
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -546,6 +547,7 @@ class ExampleConverter:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        package("transformers", "jinja2")  # transformers renders chats with jinja2, but does not install it
         files = self.setup["files"]
         if "folder" in self.setup:  # it has no tokenizer.json, so only transformers knows which files it needs
             tokenizer = load_tokenizer(self.setup["folder"])

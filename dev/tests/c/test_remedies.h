@@ -251,6 +251,7 @@ TEST(hub_name_gets_the_command_that_downloads_it) {
     static const char *const flags[] = {"--init", "--config", "--tokenizer"};
     for (size_t i = 0; i < LENGTH(flags); i++) {
         REFUSED("`hf download owner/model-1.5B --local-dir owner/model-1.5B", "%s owner/model-1.5B", flags[i]);
+        REFUSED("`hf download OWNER/model --local-dir model", "%s model", flags[i]);
         static const char *const paths[] = {"./model", "/model", "a/b/c", "model/", "config.json", "'a b/c'"};
         for (size_t j = 0; j < LENGTH(paths); j++)
             CHECK(!strstr(shell(COMMAND("%s %s", flags[i], paths[j])).err, "hf download"));

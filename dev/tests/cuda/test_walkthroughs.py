@@ -33,11 +33,11 @@ def test_readme_commands(tmp_path):
     env = {"HOME": str(folder), "DATA": "book.txt", "GPUSIM_GPUS": "8", "OMPI_MCA_rmaps_base_oversubscribe": "1"}
     env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMP_NUM_THREADS": "1"}
     env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
-    for line in "".join(others).splitlines():
+    for line in "".join(others).replace("\\\n", "").splitlines():
         command = line.split(" #")[0].strip()
         if command == "scripts/finetune.sh":
             continue  # test_scripts.py runs it
-        if not re.search("^make|moe_plot|--steps|--dry-run", command):
+        if not re.search("^make|moe_plot|--steps (0|2000)|--dry-run", command):
             command += f" {BRIEFLY if '--init' in command else SHRUNK}"
         run(["sh", "-c", f"{SIMULATOR} {command}" if "--gpus" in command else command], folder, **env)
     assert (folder / "runs/book/step-002000").is_dir() and (folder / ".local/bin/moe_tokenize").exists()

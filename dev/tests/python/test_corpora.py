@@ -224,6 +224,8 @@ def test_a_missing_package_is_named():
     assert "-m pip install pyarrow`" in train("--data a.parquet", status=1, PATH=path).stderr
     foreign_tokenizer("mixtral").save("t.json")
     assert "-m pip install transformers`" in train(f"--data {TEXT} --tokenizer t.json", status=1, PATH=path).stderr
+    Path("chat.jsonl").write_text('{"messages": [{"role": "assistant", "content": "a"}]}\n')
+    assert "-m pip install transformers jinja2`" in train("--data chat.jsonl", status=1, PATH=path).stderr
     for name in ("a.csv", "array.json"):  # these need no package
         train(f"--data {write_corpus(name, DOCUMENTS)} --text-key text", PATH=path)
 
