@@ -97,6 +97,7 @@ static void count_shared(const Warp *w, const uint64_t *addresses, size_t size, 
 
 static void count_access(const Warp *w, const Access *a, size_t size, bool writes) {
     FOR_LANES(lane, memory.any_watched ? a->in[GLOBAL] : 0) touch(a->bytes[lane], size, writes);
+    if (!w->block->counts_accesses) return;
     if (a->in[GLOBAL] && w->in->variant != CONSTANT_SPACE) count_global(w, a->address, size, a->in[GLOBAL]);
     if (a->in[SHARED]) count_shared(w, a->address, size, a->in[SHARED]);
 }
@@ -239,6 +240,7 @@ static void run_copy(Warp *w, const Instruction *in, Mask lanes) {
             (AsyncCopy){source,          (uint32_t)to.address[lane], (uint32_t)size, (uint32_t)filled, lane,
                         w->groups[lane], (uint32_t)pc_of(w)};
     }
+    if (!w->block->counts_accesses) return;
     count_shared(w, to.address, size, lanes);
     count_global(w, sources, size, reading);
 }

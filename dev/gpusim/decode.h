@@ -1,6 +1,7 @@
 // From a kernel's tokens to its instructions. This happens once, when the kernel is first used.
 #pragma once
 #include "opcodes.h"
+#include "temporaries.h"
 
 typedef struct {
     const char *name;
@@ -77,6 +78,7 @@ static uint32_t special_row(Decoder *d, const char *name) {
 static Symbol *find_symbol(const Decoder *d, const char *name, size_t *index) {
     for (Symbol *s = d->symbols + d->symbol_count; s-- > d->symbols;) {
         *index = 0;
+        if (*s->name != *name) continue; // most symbols are labels, and most names are registers
         if (!s->count && equal(s->name, name)) return s;
         if (!s->count || !starts_with(name, s->name)) continue;
         char *end;
@@ -279,18 +281,24 @@ static void declare_registers(Decoder *d, const Token **t) {
     expect(t, ";");
 }
 
+static Location parse_location(const Token *t) {
+    return (Location){strtoul(t[0].s, NULL, 10), strtoul(t[1].s, NULL, 10), strtoul(t[2].s, NULL, 10)};
+}
+
 // .loc file line column, and perhaps: function_name label, inlined_at file line column
 static void note_location(Decoder *d, const Token **t) {
     const Token *end = next_line(*t - 1);
-    Location here = {strtoul((*t)[0].s, NULL, 10), strtoul((*t)[1].s, NULL, 10), strtoul((*t)[2].s, NULL, 10)};
+    Location here = parse_location(*t);
     here.outermost = d->place =
         (Place){here.file < d->module->file_count ? d->module->files[here.file] : "?", (int)here.line};
-    for (const Location *l = d->locations + d->location_count; is(end - 4, "inlined_at") && l-- > d->locations;)
-        if (l->file == strtoul(end[-3].s, NULL, 10) && l->line == strtoul(end[-2].s, NULL, 10) &&
-            l->column == strtoul(end[-1].s, NULL, 10)) {
+    if (is(end - 4, "inlined_at")) {
+        const Location caller = parse_location(end - 3);
+        for (const Location *l = d->locations + d->location_count; l-- > d->locations;) {
+            if (l->file != caller.file || l->line != caller.line || l->column != caller.column) continue;
             here.outermost = l->outermost;
             break;
         }
+    }
     if (!d->call_depth) d->outermost = here.outermost;
     *APPEND(d->locations, d->location_count) = here;
     *t = end;
@@ -374,6 +382,7 @@ static Kernel *decode_kernel(Module *m, const Global *entry, const char *name) {
     emit(&d, decode_opcode("exit"), (Operand){0});
     if (d.jump_count) stop("kernel %.300s branches to %s, which it does not have", name, d.jumps[0].label);
     find_sums(k);
+    share_rows(k);
     k->local_size = round_up(k->local_size, 16);
     k->max_dynamic = DEFAULT_SHARED - min_size(k->static_shared, DEFAULT_SHARED);
     free(d.symbols);

@@ -16,12 +16,12 @@ static struct {
     size_t move_count, computation_count;
 } exchanges;
 
-static bool counts_exchanges(void) { return environment("GPUSIM_STATS", NULL); }
+static bool wants_stats(void) { return environment("GPUSIM_STATS", NULL); }
 
 // The running work sends these bytes.
 static void count_exchange(size_t bytes, bool may_continue) {
     const Work *work = streams.running;
-    if (!counts_exchanges() || !bytes) return;
+    if (!wants_stats() || !bytes) return;
     Stretch *last = exchanges.move_count ? &exchanges.moves[exchanges.move_count - 1] : NULL;
     const bool follows =
         last && last->place.stream == work->place.stream && last->place.number + may_continue >= work->place.number;
@@ -34,7 +34,7 @@ static void count_exchange(size_t bytes, bool may_continue) {
 }
 
 static void count_computation(const Work *work, size_t flops) {
-    if (!flops || !counts_exchanges()) return;
+    if (!flops || !wants_stats()) return;
     *APPEND(exchanges.computations, exchanges.computation_count) =
         (Stretch){.place = work->place, .after = work->after, .amount = flops};
 }

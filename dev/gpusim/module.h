@@ -94,7 +94,7 @@ static void tokenize(Module *m, const char *s) {
     *APPEND(m->tokens, m->token_count) = (Token){copy, -1};
 }
 
-static bool is(const Token *t, const char *s) { return equal(t->s, s); }
+static bool is(const Token *t, const char *s) { return *t->s == *s && equal(t->s, s); }
 
 static bool accept(const Token **t, const char *s) { return is(*t, s) ? ++*t, true : false; }
 

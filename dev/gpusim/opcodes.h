@@ -160,7 +160,7 @@ static bool add_modifier(Instruction *in, const Opcode *opcode, const char *word
 // All of an instruction but its operands, from a name such as ld.global.v4.u32.
 static Instruction decode_opcode(const char *name) {
     for (const Opcode *opcode = opcodes; opcode < opcodes + LENGTH(opcodes); opcode++) {
-        if (!starts_with(name, opcode->name)) continue;
+        if (*name != *opcode->name || !starts_with(name, opcode->name)) continue;
         const char *rest = name + strlen(opcode->name);
         Instruction in = {opcode->run, opcode->flow, opcode->variant, .space = GENERIC, .name = name};
         while (*rest == '.' && add_modifier(&in, opcode, text("%.*s", (int)strcspn(rest + 1, "."), rest + 1).s))

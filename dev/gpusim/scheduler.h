@@ -261,7 +261,7 @@ static void *run_blocks(void *shared_grid) {
     Grid *grid = shared_grid;
     const Kernel *k = grid->launch->kernel;
     Block b = {grid->launch, .warp_count = ceil_div(threads_of(grid->launch), WARP),
-               .counts = allocate(k->length, sizeof(Counts))};
+               .counts = allocate(k->length, sizeof(Counts)), .counts_accesses = wants_stats()};
     b.shared_size = round_up(dynamic_start(k) + grid->launch->dynamic_shared, 16);
     b.shared = allocate(b.shared_size, 1);
     b.shadow = reallocate(NULL, b.shared_size, sizeof *b.shadow);

@@ -92,7 +92,8 @@ typedef struct {
     char *shared;
     Shadow *shadow; // by byte in a word, and then by word
     size_t shared_size;
-    Counts *counts; // by instruction
+    Counts *counts;       // by instruction
+    bool counts_accesses; // only GPUSIM_STATS needs those, and they are slow to count
 
     Mbarrier *mbarriers;
     Box *loads, *stores;
