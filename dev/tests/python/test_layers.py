@@ -60,7 +60,9 @@ def test_each_layer_includes_only_those_below_it():
 def compile_command(tmp_path_factory):
     """The compiler and flags that make uses on this machine, with or without OpenMP and MPI."""
     folder = tmp_path_factory.mktemp("headers")
-    run(["make", f"BIN={folder}", "CUDA=0", folder / "command", *(folder / name for name in GENERATED)], ROOT)
+    run(["make", f"BIN={folder}", "CUDA=0", folder / "command"], ROOT)
+    for name in GENERATED:
+        (folder / name).write_text("0")  # the real lists of bytes are slow to parse
     return (folder / "command").read_text().strip()
 
 
