@@ -207,6 +207,8 @@ static bool may_remove(const char *folder, const Json *settings) {
 // An adapter is useless without its base. If that is a checkpoint, its run could go on and remove it, so this marks it.
 static void keep_base(const char *base, FILE *notes) {
     const Text mark = text("%s/" KEEP_FILE, base);
+    if (!is_folder(base))
+        die("the base model %s was removed while it was loading; give --init a copy that stays", base);
     if (!exists(text("%s/" STATE_FILE, base).s) || exists(mark.s)) return;
     const int fd = open(mark.s, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0) {

@@ -10,28 +10,35 @@ static bool is_taken(const char *folder) {
 
 // Returns the name that the finished folder will be given. A link is followed, since no folder can be renamed onto one.
 static Text export_target(const Options *o) {
-    char *resolved = realpath(o->export_to, NULL);
-    Text target = text("%s", resolved ? resolved : o->export_to);
-    free(resolved);
-    while (strlen(target.s) > 1 && ends_with(target.s, "/")) target.s[strlen(target.s) - 1] = 0;
+    Text target = plain_path(o->export_to);
+    if (!equal(target.s, "/")) target.s[strlen(target.s) - 1] = 0;
     return target;
 }
+
+// The export is written under this name first.
+static Text unfinished_export(const Options *o) { return text("%s.partial", export_target(o).s); }
 
 // A run that was resumed may have exported before, and then sets that aside. A new run refuses to.
 static void check_can_export(const Options *o, const SavedRun *saved) {
     if (!o->export_to || world.rank > 0 || o->dry_run) return;
-    if (writes_output(o) && is_within(o->out ? o->out : "runs", o->export_to))
+    const Text target = export_target(o);
+    const char *out = o->out ? o->out : "runs";
+    if (writes_output(o) && (is_within(out, target.s) || is_within(out, unfinished_export(o).s)))
         die("--export %s would hold the run's own folder; choose another --export", o->export_to);
+    if (is_the_runs_own(target.s, o->out))
+        die("--export %s is where the run writes its own files; choose another --export", o->export_to);
+    if (is_link(target.s)) die("--export %s is a link to nothing; remove it, or choose another --export", o->export_to);
     const char *earlier = saved->settings ? saved->last_given.export_to : saved->options.export_to;
-    if (is_taken(o->export_to) && !(earlier && same_place(earlier, o->export_to)))
+    if (is_taken(target.s) && !(earlier && same_place(earlier, target.s)))
         die("--export %s is there already; remove it, or choose another --export", o->export_to);
-    check_can_write_in("--export", o->export_to, export_target(o).s);
+    check_can_write_in("--export", o->export_to, target.s);
 }
 
 // A finished run can still be resumed just to export it.
 static bool awaits_export(const Run *run) {
     const Options *o = &run->options;
-    return on_any_rank(world.rank == 0 && o->export_to && run->progress.step == o->steps && !is_taken(o->export_to));
+    const bool is_due = o->export_to && run->progress.step == o->steps;
+    return on_any_rank(world.rank == 0 && is_due && !is_taken(export_target(o).s));
 }
 
 // W += scale * B @ A, for the elements of t that this rank owns, which are those that it will write.
@@ -71,7 +78,7 @@ static void export_model(Run *run) {
     const Options *o = &run->options;
     if (!o->export_to || run->progress.step < o->steps) return;
     const Text target = export_target(o);
-    const Text folder = text("%s.partial", target.s);
+    const Text folder = unfinished_export(o);
     if (world.rank == 0 && exists(folder.s)) set_aside(folder.s, "old");
     if (world.rank == 0) make_folders(folder.s);
     barrier();

@@ -62,10 +62,21 @@ static bool is_within(const char *path, const char *folder) {
     return starts_with(plain_path(path).s, plain_path(folder).s);
 }
 
+// Whether a path is the run's folder, or has one of the names that the run will write there.
+static bool is_the_runs_own(const char *path, const char *out) {
+    static const char *const own[] = {"log.jsonl/", "settings.json/", "latest/", "tokens/", "step-"};
+    if (!out) return false;
+    const Text place = plain_path(path);
+    const Text folder = plain_path(out);
+    for (size_t i = 0; i < LENGTH(own); i++)
+        if (starts_with(place.s, text("%s%s", folder.s, own[i]).s)) return true;
+    return equal(place.s, folder.s);
+}
+
 // Refuses at the start a flag whose file or folder could not be made at the end. `target` is where `path` leads.
 static void check_can_write_in(const char *flag, const char *path, const char *target) {
     Text above = folder_of(absolute_path(target).s);
-    while (!exists(above.s)) above = folder_of(above.s);
+    while (!exists(above.s) && !is_link(above.s)) above = folder_of(above.s);
     if (!is_folder(above.s) || access(above.s, W_OK))
         die("%s %s: cannot write in %s; choose another %s", flag, path, above.s, flag);
 }

@@ -22,24 +22,13 @@ static void check_trace_is_free(const char *path) {
         die("--trace %s is there already, and is no trace; choose another --trace", path);
 }
 
-// The files that the run itself will write are not there yet.
-static bool is_in_the_runs_way(const Options *o) {
-    static const char *const own[] = {"log.jsonl/", "settings.json/", "latest/", "tokens/", "step-"};
-    if (o->export_to && is_within(o->trace, o->export_to)) return true;
-    if (!o->out) return false;
-    const Text trace = plain_path(o->trace), out = plain_path(o->out);
-    for (size_t i = 0; i < LENGTH(own); i++)
-        if (starts_with(trace.s, text("%s%s", out.s, own[i]).s)) return true;
-    return equal(trace.s, out.s);
-}
-
 static void check_can_trace(const Run *run) {
     const Options *o = &run->options;
     if (!o->trace) return;
     if (run->data.validation.tokens < 2) die("--trace needs data to validate on; give --val-data, or drop --trace");
     if (world.rank > 0) return;
     if (o->trace[strlen(o->trace) - 1] == '/') die("--trace %s is a folder; give it a file's name", o->trace);
-    if (is_in_the_runs_way(o))
+    if (is_the_runs_own(o->trace, o->out) || (o->export_to && is_within(o->trace, o->export_to)))
         die("--trace %s is where the run writes its own files or its export; choose another --trace", o->trace);
     check_trace_is_free(o->trace);
     check_can_write_in("--trace", o->trace, o->trace);

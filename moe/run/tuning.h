@@ -128,9 +128,11 @@ static size_t base_checksum(Device d) {
 }
 
 static void refuse_other_base(const char *adapter, const char *base) {
-    die("%s is not the base model that the adapter in %s was trained on; give that one, with --init on a resume, or in "
-        "\"base_model_name_or_path\" of its " ADAPTER_CONFIG,
-        base, adapter);
+    const Text earlier = text("%s.old", base); // where a resumed run puts its earlier export
+    const Text guess = is_folder(earlier.s) ? text(", which may be %s", earlier.s) : text("%s", "");
+    die("%s is not the base model that the adapter in %s was trained on; give that one%s, with --init on a resume, or "
+        "in \"base_model_name_or_path\" of its " ADAPTER_CONFIG,
+        base, adapter, guess.s);
 }
 
 // An adapter that PEFT has trained has no checksum to compare with.

@@ -123,22 +123,43 @@ TEST(a_run_that_goes_on_spares_the_base_of_an_adapter) {
     }
 }
 
+// Its own run may remove a checkpoint between our reading it and our marking it.
+TEST(a_base_that_has_vanished_stops_the_run) {
+    put_file(".stdout", "", 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        CHECK(freopen(".stderr", "w", stderr));
+        keep_base("book/step-000003", stdout);
+        _exit(0);
+    }
+    const Result result = finish_shell(child);
+    CHECK(result.status == 1 && strstr(result.err, "was removed while it was loading"));
+}
+
 TEST(tuning_refuses_what_would_lose_or_mix_up_work) {
     TRAIN(TINY "--out full --export base");
     TRAIN(TINY "--seed 2 --no-save --export other");
-    CHECK(symlink(".", "here") == 0);
+    CHECK(symlink(".", "here") == 0 && symlink("x", "dangling") == 0);
     TRAIN(SHORT_TUNING "--init base --lora 4 --out run");
     static const char *const cases[][2] = {
         {TINY "--lora 4", "--init"},
         {TINY "--freeze expert", "\"expert\"|experts"},
         {TINY "--freeze embedding,attention,router,experts,norms,head", "nothing to train"},
         {TINY "--export base", "--export base is there already"},
+        {TINY "--export nowhere/../base", "is there already"},
         {TINY "--export x --out x/run", "own folder"},
         {TINY "--export x/ --out x", "own folder"},
         {TINY "--export ./x --out x/run", "own folder"},
         {TINY "--export runs", "own folder"},
         {TINY "--export full/../x --out x/run", "own folder"},
         {TINY "--export here/x --out x/run", "own folder"},
+        {TINY "--export x --out x.partial", "own folder"},
+        {TINY "--export x/latest --out x", "own files"},
+        {TINY "--export x/step-000003 --out x", "own files"},
+        {TINY "--export here/x/log.jsonl --out x", "own files"},
+        {"--out run --resume --export run/latest", "own files"},
+        {TINY "--export dangling --out x/run", "link to nothing"},
+        {TINY "--export dangling/run --out x/run", "cannot write"},
         {TINY "--export /dev/null/x", "cannot write"},
         {SHORT_TUNING "--init base --lora 4 --top-k 3", "top-k|drop --lora"},
         {SHORT_TUNING "--init run --lora 8", "rank 4|drop --lora"},
@@ -167,6 +188,20 @@ TEST(export_follows_a_link_to_an_empty_folder) {
     succeed("mkdir elsewhere; ln -s elsewhere tuned");
     TRAIN(TINY "--no-save --export tuned/");
     CHECK(exists("elsewhere/" WEIGHTS_FILE) && exists("tuned/" WEIGHTS_FILE));
+}
+
+TEST(export_takes_any_spelling_of_a_new_folder) {
+    TRAIN(TINY "--no-save --export first/.");
+    TRAIN(TINY "--no-save --export ./deep//second/");
+    CHECK(exists("first/" WEIGHTS_FILE) && exists("deep/second/" WEIGHTS_FILE));
+}
+
+TEST(an_adapter_is_pointed_to_the_export_that_was_set_aside) {
+    TRAIN(TINY "--out full --export base");
+    TRAIN(SHORT_TUNING "--init base --lora 2 --out tuned");
+    TRAIN("--out full --resume --steps 6");
+    REFUSED("is not the base model|base.old", "--out tuned --resume --steps 4");
+    TRAIN("--out tuned --resume --steps 4 --init base.old");
 }
 
 TEST(cached_logits_equal_uncached_ones) {
