@@ -25,15 +25,19 @@ static void check_one_message(const char *command, const char *phrases) {
 // The same gradients and weights in every layout
 
 // Makes every router avoid the experts from `allowed` on, through a channel that is large in every token.
+// Attention must not see that channel. It would make all keys nearly equal, and then a query's gradient would be a
+// small difference of large terms, which magnifies their rounding.
 static void steer_routers(Run *run, size_t allowed) {
     size_t C = run->setup.plan.config.dim;
     FOR_TENSORS(t, run->setup.plan.tensors) {
         float *w = state_of(run, WEIGHTS, t);
         for (size_t i = 0; i < t->size; i++) {
             if (equal(t->name, "embedding") && i % C == 0) w[i] = 4;
+            if (equal(t->name, "attn_norm") && i == 0) w[i] = 0;
             if (equal(t->name, "mlp_norm") && i == 0) w[i] = 1;
             if (t->init == DEPTH_SCALED) w[i] *= i / t->cols % C ? 0.3f : 0;
             if (equal(t->name, "router") && i % C == 0) w[i] = i / C < allowed ? 0.1f : -2;
+            if (equal(t->name, "router_bias") && i >= allowed) w[i] = -1; // or a random bias could outweigh a low score
         }
     }
 }
